@@ -1,0 +1,64 @@
+"""Turn any machine into the right set of Dask workers, and look after them.
+
+Names load on first use, so that importing this package costs nothing.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dask_rig.deploy.cuda import CUDAWorker, LocalCUDACluster
+    from dask_rig.deploy.host import RigWorker
+    from dask_rig.deploy.local import LocalRigCluster
+    from dask_rig.errors import LaunchError, OptionError, RigError, RigWarning
+    from dask_rig.machine import Gpu, Machine, probe
+    from dask_rig.options import Options
+    from dask_rig.planning import Plan, Slot, plan
+    from dask_rig.worker.current import here
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CUDAWorker",
+    "Gpu",
+    "LaunchError",
+    "LocalCUDACluster",
+    "LocalRigCluster",
+    "Machine",
+    "OptionError",
+    "Options",
+    "Plan",
+    "RigError",
+    "RigWarning",
+    "RigWorker",
+    "Slot",
+    "here",
+    "plan",
+    "probe",
+]
+
+_NAMES_BY_MODULE = {
+    "deploy.cuda": ("CUDAWorker", "LocalCUDACluster"),
+    "deploy.host": ("RigWorker",),
+    "deploy.local": ("LocalRigCluster",),
+    "errors": ("LaunchError", "OptionError", "RigError", "RigWarning"),
+    "machine": ("Gpu", "Machine", "probe"),
+    "options": ("Options",),
+    "planning": ("Plan", "Slot", "plan"),
+    "worker.current": ("here",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            if module.startswith("deploy.") and "distributed" not in sys.modules:
+                # Let the template import distributed while this process does.
+                importlib.import_module("dask_rig.launch.prestart").start_spare()
+            return getattr(importlib.import_module(f"dask_rig.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

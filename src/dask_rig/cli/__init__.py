@@ -1,0 +1,29 @@
+"""The `dask-rig` command, also `dask rig`.
+
+`dask` imports this module on every call, so each subcommand loads only when it is used.
+"""
+
+import importlib
+
+import click
+
+from dask_rig import __version__
+
+_COMMANDS = ("worker", "run", "plan", "probe")
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"dask_rig.cli.{cmd_name}").main
+        return command
+
+
+@click.group(name="rig", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="dask-rig")
+def main() -> None:
+    """Turn this machine into the right Dask workers."""

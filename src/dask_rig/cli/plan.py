@@ -1,0 +1,79 @@
+"""`dask-rig plan`."""
+
+import json
+from typing import Any
+
+import click
+
+from dask_rig.cli.flags import given_flags, worker_flags
+from dask_rig.cli.reporting import plain_reports
+from dask_rig.machine import probe
+from dask_rig.machine.description import example_names, load_machine
+from dask_rig.options import resolve
+from dask_rig.options.values import format_spans
+from dask_rig.planning import Plan, Slot, plan
+from dask_rig.planning.shares import readable
+
+_UNBOUNDED_WIDTH = 10_000
+
+
+@click.command(name="plan")
+@click.argument("scheduler", required=False, expose_value=False)
+@click.option(
+    "--machine",
+    metavar="FILE",
+    help=f"Plan for a description from `probe`, or an example: {', '.join(example_names())}.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@worker_flags()
+def main(machine: str | None, as_json: bool, **flags: Any) -> None:
+    """Show what `worker` would start with these options, and why."""
+    with plain_reports():
+        options = resolve(given_flags(flags))
+        planned = plan(probe() if machine is None else load_machine(machine), options)
+    if as_json:
+        click.echo(json.dumps({"workers": [slot.describe() for slot in planned]}, indent=2))
+    else:
+        _print_table(planned)
+    for note in planned.notes:
+        click.echo(f"- {note}", err=as_json)
+    for warning in planned.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+
+
+def _cells(slot: Slot) -> dict[str, str]:
+    models = " + ".join(dict.fromkeys(gpu.name for gpu in slot.gpus))
+    device_limit = readable(slot.device_memory_limit) if slot.device_memory_limit else "none"
+    resources = {name: amount for name, amount in slot.resources.items() if name != "GPU"}
+    return {
+        "Worker": str(slot.name),
+        "GPU": f"{','.join(gpu.label for gpu in slot.gpus)} {models}".strip(),
+        "GPU limit": device_limit if slot.gpus else "",
+        "CPUs": format_spans(slot.cpus),
+        "Threads": str(slot.nthreads),
+        "Memory": readable(slot.memory_limit) if slot.memory_limit else "no limit",
+        "Resources": " ".join(f"{name}={amount:g}" for name, amount in resources.items()),
+        "First port": str(slot.worker_ports[0]) if slot.worker_ports else "",
+    }
+
+
+def _print_table(planned: Plan) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = [_cells(slot) for slot in planned]
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in columns:
+        is_number = column in ("GPU limit", "Threads", "Memory")
+        table.add_column(column, justify="right" if is_number else "left", overflow="fold")
+    for row in rows:
+        # As Text, so that brackets in a name are not read as markup.
+        table.add_row(*(Text(row[column] or "-") for column in columns))
+    console = Console()
+    if not console.is_terminal:
+        console.width = _UNBOUNDED_WIDTH
+    console.print(table)
+    console.print()

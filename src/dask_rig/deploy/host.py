@@ -1,0 +1,221 @@
+"""All the workers of one host, for a scheduler that runs elsewhere."""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import Callable, Coroutine, Generator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from dask_rig.deploy.preparation import prepare
+from dask_rig.errors import LaunchError, OptionError
+from dask_rig.launch import prestart
+from dask_rig.machine import Machine
+from dask_rig.options import Options
+
+# distributed is imported late, so that the template can import it at the same time.
+if TYPE_CHECKING:
+    from distributed.utils import LoopRunner
+
+    from dask_rig.launch.nanny import RigNanny
+
+
+class RigWorker:
+    """One worker per GPU, or CPU workers if there are no GPUs.
+
+    `scheduler` is an address or a cluster object, and `options` are those in
+    docs/options.md. Made inside a running event loop, it starts when awaited and its
+    methods return awaitables. Made anywhere else, entered with `with`, or given
+    `asynchronous=False`, it starts at once and its methods block.
+    """
+
+    _defaults: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(
+        self, scheduler: Any = None, *, asynchronous: bool | None = None, **options: Any
+    ) -> None:
+        self.nannies: list[RigNanny] = []
+        self._runner: LoopRunner | None = None
+        self._starting: asyncio.Future[None] | None = None
+        try:
+            self._prepare(scheduler, options)
+        except BaseException:
+            prestart.discard_spare()
+            raise
+        if asynchronous is False or (asynchronous is None and not _in_running_loop()):
+            self._start_on_own_loop()
+        elif _in_running_loop() and self.scheduler_address is not None:
+            self._make_nannies(self.scheduler_address)
+
+    def _prepare(self, scheduler: Any, given: dict[str, Any]) -> None:
+        import dask.config
+
+        address = getattr(scheduler, "scheduler_address", scheduler)
+        if address is not scheduler and given.get("security") is None and not given.get("tls_cert"):
+            given = {**given, "security": scheduler.security}
+        self.options, self.rig_plan = prepare(given, self._defaults, self._check)
+        options = self.options
+        if address and options.scheduler_file:
+            raise OptionError("give the scheduler's address or a scheduler_file, not both")
+        if not options.scheduler_file:
+            address = address or dask.config.get("scheduler-address", None)
+            if not isinstance(address, str) or not address:
+                raise OptionError(
+                    "no scheduler address; give one such as tcp://HOST:8786, or a "
+                    "scheduler_file, or set DASK_SCHEDULER_ADDRESS"
+                )
+        if options.security is True:
+            raise OptionError("security=True makes keys that no scheduler trusts; pass its own")
+        if options.multiprocessing_method == "forkserver":
+            prestart.start_spare(self.rig_plan[0].env)
+        from dask_rig.launch import network
+        from dask_rig.launch.launcher import Launcher
+
+        for slot in self.rig_plan:
+            network.refuse_unusable(slot.options)
+        self._security = network.security_of(options)
+        if options.scheduler_file:
+            address = network.read_scheduler_file(options.scheduler_file)
+        self.scheduler_address: str | None = address and network.full_scheduler_address(
+            address, self._security, options
+        )
+        # Names must differ across hosts, and across launches on one host.
+        prefix = f"{self.machine.hostname.partition('.')[0]}-{secrets.token_hex(3)}"
+        self.slots = [
+            dataclasses.replace(slot, name=f"{prefix}-{slot.name}")
+            if slot.options.name is None
+            else slot
+            for slot in self.rig_plan
+        ]
+        self._launcher = Launcher(options, self._security)
+
+    def _check(self, machine: Machine, options: Options) -> None:
+        self.machine = machine
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {len(self.slots)} workers for {self.scheduler_address}>"
+
+    def _make_nannies(self, address: str) -> None:
+        self.nannies = [self._launcher.make_nanny(slot, address) for slot in self.slots]
+
+    async def _launch(self) -> None:
+        from dask_rig.launch import network
+
+        try:
+            self._launcher.warm_up(self.slots)
+            if self.scheduler_address is None:
+                assert self.options.scheduler_file is not None
+                self.scheduler_address = network.full_scheduler_address(
+                    await network.wait_for_scheduler_file(
+                        self.options.scheduler_file, self.options
+                    ),
+                    self._security,
+                    self.options,
+                )
+            await network.wait_for_scheduler(self.scheduler_address, self._security, self.options)
+            if not self.nannies:
+                self._make_nannies(self.scheduler_address)
+            await self._launcher.start(self.nannies)
+        except BaseException:
+            await self._launcher.close(0)
+            raise
+
+    async def _start(self) -> Self:
+        if self._starting is None:
+            if self._launcher.is_closed:
+                raise LaunchError("these workers were closed; make new ones")
+            self._starting = asyncio.ensure_future(self._launch())
+        await self._starting
+        return self
+
+    async def _abandon_start(self) -> None:
+        if self._starting is not None and not self._starting.done():
+            self._starting.cancel()
+            await asyncio.wait([self._starting])
+
+    async def _finished(self) -> None:
+        if self._starting is not None:
+            await asyncio.wait([self._starting])
+        await asyncio.gather(*(nanny.finished() for nanny in self.nannies))  # type: ignore[no-untyped-call]
+        await self._launcher.close()
+        if failures := [nanny.failure for nanny in self.nannies if nanny.failure]:
+            raise failures[-1]
+
+    async def _drain(self) -> None:
+        await self._abandon_start()
+        await self._launcher.departures.leave(self.nannies, "drain", finish_tasks=True)
+        await self._launcher.close()
+
+    async def _close(self, timeout: float) -> None:
+        await self._abandon_start()
+        await self._launcher.close(timeout)
+
+    def finished(self) -> Any:
+        """Wait until every worker has ended. Raises the last error, if one was given up."""
+        return self._call(self._finished)
+
+    def drain(self) -> Any:
+        """Hand results to the cluster's other workers, within `drain_timeout`, then close."""
+        return self._call(self._drain)
+
+    def close(self, timeout: float = 5) -> Any:
+        """Stop the workers and all that they started. After `timeout` they are killed."""
+        return self._call(self._close, timeout)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        if self._runner is None:
+            yield from self._start().__await__()
+        return self
+
+    async def __aenter__(self) -> Self:
+        return await self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def __enter__(self) -> Self:
+        if self._runner is None:
+            if self._starting is not None:
+                raise TypeError("these workers run on your event loop; use `async with`")
+            # A notebook has a running loop, but `with` asks for blocking behaviour.
+            from dask_rig.launch.launcher import Launcher
+
+            self.nannies, self._launcher = [], Launcher(self.options, self._security)
+            self._start_on_own_loop()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _start_on_own_loop(self) -> None:
+        from distributed.utils import LoopRunner
+
+        self._runner = LoopRunner()
+        self._runner.start()
+        try:
+            self._call(self._start)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.close(0)
+            raise
+
+    def _call(self, method: Callable[..., Coroutine[Any, Any, Any]], *args: Any) -> Any:
+        from distributed.utils import NoOpAwaitable
+
+        if self._runner is None:
+            return method(*args)
+        if self._runner.is_started():
+            try:
+                self._runner.run_sync(method, *args)
+            finally:
+                if self._launcher.has_finished:
+                    self._runner.stop()
+        return NoOpAwaitable()
+
+
+def _in_running_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

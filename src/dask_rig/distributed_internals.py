@@ -1,0 +1,119 @@
+"""Every private name of `distributed` that dask-rig relies on.
+
+tests/test_distributed_internals.py fails, by name, when one of them changes.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import distributed.system_monitor
+import distributed.worker
+import pynvml
+from distributed import Reschedule, SpecCluster
+from distributed.deploy.cluster import Cluster
+from distributed.diagnostics import nvml
+
+
+def _start_nvml_if_possible() -> None:
+    """distributed expects three of NVML's errors, and not, say, a driver version mismatch."""
+    try:
+        nvml.init_once()
+    except pynvml.NVMLError:
+        nvml.NVML_STATE = nvml.NVMLState.DISABLED_LIBRARY_NOT_FOUND
+
+
+@contextlib.contextmanager
+def servers_without_gpu_metrics() -> Iterator[None]:
+    """Schedulers and nannies made inside watch no GPU.
+
+    distributed would look up the first entry of the launcher's mask, and fail on a
+    UUID prefix, -1 or a lost GPU. Its own switch would disable NVML for good, and the
+    dashboard's GPU page with it.
+    """
+    _start_nvml_if_possible()
+    namespace = vars(distributed.system_monitor)
+    namespace["nvml"] = SimpleNamespace(device_get_count=lambda: 0)
+    try:
+        yield
+    finally:
+        namespace["nvml"] = nvml
+
+
+def report_no_gpu() -> None:
+    """For a CPU worker: distributed reads an empty mask as GPU 0."""
+    nvml.NVML_STATE = nvml.NVMLState.DISABLED_CONFIG
+
+
+def report_gpu(identity: Callable[[], Any], readings: Callable[[], Any]) -> None:
+    """Make this process's GPU metrics come from these two functions."""
+    _start_nvml_if_possible()
+    vars(nvml).update(one_time=identity, real_time=readings)
+
+
+def runs_a_task(function: Callable[..., Any]) -> bool:
+    """Whether this, given to a worker's executor, is the closure that runs a task."""
+    if getattr(function, "__module__", None) != "distributed.utils":
+        return False
+    cells = getattr(function, "__closure__", None) or ()
+    return any(cell.cell_contents is distributed.worker._run_task for cell in cells)
+
+
+def task_failed(outcome: dict[str, Any]) -> bool:
+    return bool(outcome["op"] != "task-finished")
+
+
+def rescheduled_outcome() -> dict[str, Any]:
+    """What that call returns when the task should run elsewhere."""
+    return {"op": "task-erred", "actual_exception": Reschedule(), "thread": threading.get_ident()}
+
+
+class ReconcilingCluster(SpecCluster):
+    """A SpecCluster that leaves starting and stopping workers to its subclass.
+
+    SpecCluster's own way never retires a worker before closing it (it passes names
+    for addresses), and its lost-worker timer goes by name, so it closes a later
+    worker of that name if it fires during a restart.
+    """
+
+    def before_start(self) -> None:
+        """Called on the cluster's loop before the scheduler is made."""
+
+    async def reconcile(self) -> None:
+        """Make `workers` match `worker_spec`. Calls never overlap."""
+
+    async def before_close(self) -> None:
+        """Called while the scheduler is still up."""
+
+    async def _start(self) -> None:
+        self.before_start()
+        await super()._start()  # type: ignore[no-untyped-call]
+
+    async def _correct_state_internal(self) -> None:
+        async with self._lock:
+            self._correct_state_waiting = None
+            await self.reconcile()
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        Cluster._update_worker_status(self, op, msg)
+
+    async def _close(self) -> None:
+        await self.before_close()
+        await super()._close()  # type: ignore[no-untyped-call]
+
+    def reconcile_soon(self) -> None:
+        assert self.loop is not None
+        self.loop.add_callback(self._correct_state)
+
+    def abandon_start(self) -> None:
+        """Release what a constructor that raised has left running."""
+        with contextlib.suppress(Exception):
+            self.sync(self.before_close)  # type: ignore[no-untyped-call]
+            self.close(timeout=10)
+        self._loop_runner.stop()
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self._adaptive is not None and self._adaptive.state in ("starting", "running")

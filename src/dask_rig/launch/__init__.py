@@ -1,0 +1,1 @@
+"""Slots -> supervised process trees. docs/architecture.md has the picture."""

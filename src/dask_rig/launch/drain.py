@@ -1,0 +1,72 @@
+"""Moving results off workers that are about to leave."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from distributed import rpc
+
+from dask_rig.launch.worker_process import WorkerProcess
+
+_RETRY_SECONDS = 0.5
+
+
+async def hand_over(
+    leaving: Sequence[WorkerProcess],
+    scheduler_address: str,
+    connection_args: dict[str, Any],
+    timeout: float,
+    patience: float,
+) -> str | None:
+    """Take these workers out of the cluster, their results first.
+
+    They go to the scheduler in one request, so none is chosen to receive from another.
+    Running tasks get `patience` seconds to finish. Returns what went wrong, if anything.
+    """
+    addresses = [process.worker_address for process in leaving]
+    for process in leaving:
+        process.tell("drain")
+    try:
+        async with (
+            asyncio.timeout(timeout),
+            rpc(scheduler_address, connection_args=connection_args) as scheduler,
+        ):
+            remaining, has_peers = await _survey(scheduler, addresses)
+            if has_peers and patience:
+                await asyncio.gather(
+                    scheduler.retire_workers(workers=remaining, remove=False),
+                    _wait_idle(leaving, patience),
+                )
+            while remaining and has_peers:
+                await scheduler.retire_workers(workers=remaining, remove=True)
+                remaining, has_peers = await _survey(scheduler, addresses)
+                if remaining and has_peers:
+                    # The others are paused for want of memory, which may pass.
+                    await asyncio.sleep(_RETRY_SECONDS)
+            for address in remaining:
+                # Expected, so that the tasks it was running are not suspected of killing it.
+                await scheduler.unregister(
+                    address=address, expected=True, close=False, stimulus_id="dask-rig-drain"
+                )
+    except TimeoutError:
+        return f"drain_timeout passed after {timeout:.3g} s"
+    except OSError as error:
+        return f"the scheduler could not be reached ({error})"
+    return None
+
+
+async def _survey(scheduler: Any, addresses: Sequence[str | None]) -> tuple[list[str], bool]:
+    """Those that the scheduler still lists, and whether any other worker could take data."""
+    workers = (await scheduler.identity(n_workers=-1))["workers"]
+    staying = (info for address, info in workers.items() if address not in addresses)
+    has_peers = any(info["status"] in ("running", "paused") for info in staying)
+    return [address for address in workers if address in addresses], has_peers
+
+
+async def _wait_idle(leaving: Sequence[WorkerProcess], timeout: float) -> None:
+    waits = [asyncio.ensure_future(process.idle.wait()) for process in leaving]
+    try:
+        await asyncio.wait(waits, timeout=timeout)
+    finally:
+        for wait in waits:
+            wait.cancel()

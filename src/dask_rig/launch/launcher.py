@@ -1,0 +1,187 @@
+"""The launcher: all the nannies of one cluster or RigWorker, and what they share."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import resource
+import socket
+from collections.abc import Coroutine, Hashable, Mapping, Sequence
+from typing import Any
+
+import dask.config
+from distributed import Nanny, Security, rpc
+
+from dask_rig.errors import LaunchError, RigError
+from dask_rig.launch import fork_safety, network, orders, pid_file, prestart
+from dask_rig.launch.departures import Departures
+from dask_rig.launch.nanny import RigNanny
+from dask_rig.launch.templates import Recipe, Template, TemplatePool
+from dask_rig.options import Options
+from dask_rig.planning import Slot
+
+EVENT_TOPIC = "dask-rig"
+_EVENT_SECONDS = 2.0
+_DESCRIPTORS_PER_WORKER = 16
+_STOCK_NANNY = ("distributed.Nanny", "dask.distributed.Nanny", "distributed.nanny.Nanny")
+
+logger = logging.getLogger("dask_rig")
+
+
+class Launcher:
+    """All methods but the constructor run on one event loop."""
+
+    def __init__(self, options: Options, security: Security) -> None:
+        self.options = options
+        self.templates = TemplatePool(options.pid_file, self.report)
+        self.departures = Departures(self, options.drain_timeout)
+        self._security = security
+        self._scheduler_address: str | None = None
+        # Fixed now, so that a later import here does not cost a restart a new template.
+        self._imported_here = fork_safety.imported_here()
+        self._nannies: set[RigNanny] = set()
+        self._background: set[asyncio.Task[None]] = set()
+        self._events: set[asyncio.Task[None]] = set()
+        self.is_closed = self.has_finished = False
+
+    def warm_up(self, slots: Sequence[Slot]) -> None:
+        """Set the templates importing while the caller waits for its scheduler."""
+        pid_file.write(self.options.pid_file)
+        for slot in slots:
+            self.template_for(slot, orders.full_environ(orders.nanny_environ(slot)))
+
+    def template_for(
+        self, slot: Slot, environ: Mapping[str, str], plugins: tuple[Hashable, ...] = ()
+    ) -> Template:
+        modules = {*self._imported_here, *fork_safety.shareable(slot.options.pre_import or ())}
+        if slot.options.dashboard:
+            modules.add("distributed.dashboard.worker")
+        recipe = Recipe(
+            read_once=prestart.read_once(environ),
+            modules=tuple(sorted({"distributed", *modules})),
+            imports=self.options.multiprocessing_method == "forkserver",
+            plugins=plugins,
+        )
+        return self.templates.acquire(slot.name, recipe)
+
+    def make_nanny(self, slot: Slot, scheduler_address: str) -> RigNanny:
+        self._scheduler_address = scheduler_address
+        options = slot.options
+        nanny_class, worker_class = _classes(options.worker_class)
+        extras = {
+            "data": options.data,
+            "http_prefix": options.dashboard_prefix,
+            "scheduler_sni": options.scheduler_sni,
+            "lifetime_restart": options.lifetime_restart,
+        }
+        try:
+            nanny = nanny_class(
+                scheduler_address,
+                slot=slot,
+                launcher=self,
+                name=slot.name,
+                nthreads=slot.nthreads,
+                memory_limit=slot.memory_limit,
+                resources=_resources(slot),
+                env=orders.nanny_environ(slot),
+                local_directory=options.local_directory,
+                worker_class=worker_class,
+                preload=options.preload and list(options.preload),
+                preload_argv=options.preload_argv,
+                preload_nanny=options.preload_nanny if options.nanny else (),
+                preload_nanny_argv=options.preload_nanny_argv,
+                security=self._security,
+                dashboard=options.dashboard,
+                dashboard_address=options.dashboard_address,
+                **network.listening_arguments(slot, scheduler_address),
+                **{key: value for key, value in extras.items() if value is not None},
+                **(options.worker_kwargs or {}),
+            )
+        except Exception as error:
+            raise _launch_error(slot, error) from error
+        nanny.connection_args.update(network.connection_args(self._security, options))
+        self._nannies = {nanny, *(n for n in self._nannies if not n.is_finished)}
+        _allow_descriptors(len(self._nannies) * _DESCRIPTORS_PER_WORKER + 256)
+        return nanny
+
+    async def start(self, nannies: Sequence[RigNanny]) -> None:
+        """All or nothing: the first worker that cannot start closes the others."""
+        try:
+            await asyncio.gather(*map(self.start_one, nannies))
+        except BaseException:
+            await asyncio.gather(*(nanny.close(0, "launch-failed") for nanny in nannies))
+            raise
+
+    async def start_one(self, nanny: RigNanny) -> None:
+        try:
+            await nanny
+        except Exception as error:
+            failure = nanny.failure or _launch_error(nanny.slot, error.__cause__ or error)
+            raise failure from failure.__cause__
+
+    async def close(self, timeout: float = 5, reason: str = "launcher-close") -> None:
+        """Returns when every process that it started is gone."""
+        self.is_closed = True
+        for task in self._background:
+            task.cancel()
+        nannies = list(self._nannies)
+        if timeout == 0:
+            # A close that is already under way would otherwise take its time.
+            await asyncio.gather(*(nanny.abort() for nanny in nannies))
+        await asyncio.gather(*(nanny.close(timeout, reason) for nanny in nannies))
+        await self.templates.close()
+        pid_file.remove(self.options.pid_file, os.getpid())
+        await asyncio.gather(*self._events, *self._background, return_exceptions=True)
+        self.has_finished = True
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    def report(self, action: str, text: str, level: int = logging.WARNING, **details: Any) -> None:
+        """One log line and one scheduler event."""
+        logger.log(level, "%s", text)
+        event = {"action": action, "message": text, "host": socket.gethostname(), **details}
+        self.send_event(EVENT_TOPIC, event)
+
+    def send_event(self, topic: str, event: Mapping[str, Any]) -> None:
+        async def send(address: str) -> None:
+            arguments = network.connection_args(self._security, self.options)
+            with contextlib.suppress(OSError):
+                async with (
+                    asyncio.timeout(_EVENT_SECONDS),
+                    rpc(address, connection_args=arguments) as scheduler,
+                ):
+                    await scheduler.log_event(topic=topic, msg=dict(event))
+
+        if self._scheduler_address is not None:
+            task = asyncio.create_task(send(self._scheduler_address))
+            self._events.add(task)
+            task.add_done_callback(self._events.discard)
+
+
+def _classes(given: type | str | None) -> tuple[type[RigNanny], type | str | None]:
+    """LocalCluster's `worker_class` may name a Nanny; such a class goes in front of ours."""
+    if given is Nanny or given in _STOCK_NANNY:
+        return RigNanny, None
+    if isinstance(given, type) and issubclass(given, Nanny):
+        return type(given.__name__, (given, RigNanny), {}), None
+    return RigNanny, given
+
+
+def _resources(slot: Slot) -> dict[str, float]:
+    configured = {} if slot.options.resources else dask.config.get("distributed.worker.resources")
+    return {**slot.resources, **configured}
+
+
+def _launch_error(slot: Slot, cause: BaseException) -> RigError:
+    error = LaunchError(f"worker {slot.name} failed to start: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error
+
+
+def _allow_descriptors(needed: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < needed else needed, hard))

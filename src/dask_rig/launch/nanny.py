@@ -1,0 +1,236 @@
+"""The nanny: it keeps one slot filled, and is that slot's face to the scheduler."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Literal
+
+from dask.utils import parse_timedelta
+from distributed import Nanny, Status
+
+from dask_rig import distributed_internals
+from dask_rig.errors import LaunchError, RigError
+from dask_rig.launch import orders
+from dask_rig.launch.endings import Backoff, Ending
+from dask_rig.launch.worker_process import WorkerProcess
+from dask_rig.machine import nvidia
+from dask_rig.planning import Slot
+from dask_rig.worker.channel import Message
+
+if TYPE_CHECKING:
+    from dask_rig.launch.launcher import Launcher
+
+DEVICE_MEMORY_SECONDS = 20.0
+_LEAVING = (Status.closing, Status.closed, Status.closing_gracefully, Status.failed)
+
+
+class RigNanny(Nanny):
+    """Without `nanny` in its options it serves nothing, and never restarts its worker."""
+
+    process: WorkerProcess | None  # type: ignore[assignment]
+
+    def __init__(self, *args: Any, slot: Slot, launcher: "Launcher", **kwargs: Any) -> None:
+        with distributed_internals.servers_without_gpu_metrics():
+            super().__init__(*args, **kwargs)
+        self.slot = slot
+        self.config = orders.config_snapshot(slot)
+        #: Why this slot was given up, if it was.
+        self.failure: RigError | None = None
+        #: The address of the latest worker that got as far as running.
+        self.last_address: str | None = None
+        self._launcher = launcher
+        self._restarting_plugins: tuple[Hashable, ...] = ()
+        self._mask_by_uuid = False
+        self._supervisor: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+        self._unregistered: WorkerProcess | None = None
+        # The keeper watches memory, and nobody reads a nanny's own metrics. With many
+        # nannies on the scheduler's loop, these timers would slow it down.
+        for name in ("memory_monitor", "monitor", "tick", "ticks"):
+            self.periodic_callbacks.pop(name, None)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status in (Status.closed, Status.failed)
+
+    def forbid_restart(self, reason: str) -> None:
+        if self.status in (Status.init, Status.running):
+            self.close_gracefully(reason)
+
+    async def abort(self) -> None:
+        """Kill the worker now, and for good."""
+        self.forbid_restart("nanny-abort")
+        if self.process is not None:
+            await self.process.kill(0)
+
+    async def start_unsafe(self) -> "RigNanny":
+        if self.slot.options.nanny:
+            await super().start_unsafe()  # type: ignore[no-untyped-call]
+        else:
+            await self.rpc.start()
+            await self.instantiate()
+        return self
+
+    async def instantiate(self) -> Status:
+        """Returns once a worker is running."""
+        if self._supervisor is None and self.status not in _LEAVING:
+            self._supervisor = asyncio.create_task(self._supervise())
+            self._supervisor.add_done_callback(lambda _: self._announce_change())
+        while self._supervisor is not None and not self._supervisor.done():
+            if self.process is not None and self.process.is_running:
+                return Status.running
+            await self._changed.wait()
+        if self.failure is not None:
+            raise self.failure
+        return Status.stopped
+
+    async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
+        """Returns once the worker's tree is gone, and the scheduler knows."""
+        if (process := self.process) is None or self._supervisor is None:
+            return
+        await process.kill(timeout, reason)
+        while self.process is process and self._unregistered is not process:
+            if self.status in _LEAVING or self._supervisor.done():
+                return
+            await self._changed.wait()
+
+    async def close(self, timeout: float = 5, reason: str = "nanny-close") -> Literal["OK"]:  # type: ignore[override]
+        if self.status == Status.closing:
+            await self.finished()  # type: ignore[no-untyped-call]
+        if self.is_finished:
+            return "OK"
+        try:
+            return await super().close(timeout, reason)
+        finally:
+            self._launcher.templates.release(self.slot.name)
+            if self._supervisor not in (None, asyncio.current_task()):
+                assert self._supervisor is not None
+                self._supervisor.cancel()
+
+    async def restart(self, timeout: float = 30, reason: str = "nanny-restart") -> Any:
+        if reason.startswith("nanny-plugin-"):
+            # The plugin may have installed or uploaded code that the template holds.
+            self._restarting_plugins += (reason,)
+        return await super().restart(timeout, reason)
+
+    def _announce_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _supervise(self) -> None:
+        backoff = Backoff(self.slot.options.restart_limit)
+        try:
+            while self.status not in _LEAVING:
+                ending = await self._live_once()
+                if ending.wrong_device and not self._mask_by_uuid:
+                    # CUDA renumbers its devices when one is lost; UUIDs stay true.
+                    self._mask_by_uuid = True
+                    continue
+                if ending.start_error and self.last_address is None:
+                    self.failure = ending.start_error
+                    return
+                await self._unregister_worker()
+                if (delay := await self._decide(ending, backoff)) is None:
+                    break
+                await asyncio.sleep(delay)
+                await self._wait_for_device_memory(ending)
+        except (RigError, OSError) as error:
+            self.failure = error if isinstance(error, RigError) else LaunchError(str(error))
+            if self.last_address is None:
+                return
+            text = f"giving up on worker {self.name}: {error}"
+            self._launcher.report("worker-given-up", text, logging.ERROR, worker=self.name)
+        if self.status != Status.closing:
+            await self.close(reason="nanny-has-no-worker")
+
+    async def _live_once(self) -> Ending:
+        lifetime = self._draw_lifetime()
+        order = orders.order_for(self, self.slot, lifetime, self._mask_by_uuid)
+        template = self._launcher.template_for(self.slot, order.environ, self._restarting_plugins)
+
+        def on_message(process: WorkerProcess, message: Message) -> None:
+            if message["op"] == "running":
+                self.last_address = process.worker_address
+                self._announce_change()
+                if lifetime:
+                    restart = orders.lifetime_setting(self.slot, "restart", self.config)
+                    due = process.forked_at + lifetime
+                    self._launcher.departures.schedule(self, due, "its lifetime is over", restart)
+            elif message["op"] == "sigterm":
+                self._launcher.departures.schedule(self, time.monotonic(), "it got SIGTERM", True)
+            elif message["op"] == "broken":
+                self._launcher.departures.evacuate(self)
+
+        self.process = WorkerProcess(on_message)
+        try:
+            return await self.process.live(order, template)
+        finally:
+            self._launcher.departures.forget(self)
+
+    def _draw_lifetime(self) -> float | None:
+        duration, stagger = (
+            parse_timedelta(orders.lifetime_setting(self.slot, name, self.config)) or 0
+            for name in ("duration", "stagger")
+        )
+        # Not the global generator, which belongs to the user's program.
+        shift = random.Random().uniform(-stagger, stagger)
+        return max(0.001, duration + shift) if duration else None
+
+    async def _unregister_worker(self) -> None:
+        """Free the worker's name at once, rather than when the scheduler notices."""
+        process = self.process
+        if process is not None and process.worker_address and self.status not in _LEAVING:
+            try:
+                await self.scheduler.unregister(
+                    address=process.worker_address, stimulus_id=f"nanny-close-{time.time()}"
+                )
+            except OSError as error:
+                raise LaunchError(f"the scheduler at {self.scheduler_addr} is gone") from error
+        self._unregistered = process
+        self._announce_change()
+
+    async def _decide(self, ending: Ending, backoff: Backoff) -> float | None:
+        """Say what happened and what follows. Returns the delay, or None for no restart."""
+        may_restart = self.slot.options.nanny and self.status not in _LEAVING
+        delay = backoff.delay_after(ending) if may_restart else None
+        if ending.fault is None or self.status in (Status.closing, Status.closed):
+            return delay
+        what = f"worker {self.name} {ending.fault}"
+        if ending.over_limit:
+            details = {"worker": self.worker_address, "rss": ending.over_limit}
+            self._launcher.send_event("worker-restart-memory", details)
+        is_lost = await asyncio.to_thread(any, map(nvidia.is_lost, self.slot.gpus[:1]))
+        if is_lost:
+            action, delay = "worker-retired", None
+            text = f"{what}; GPU {self.slot.gpus[0].label} is lost, so the worker is retired"
+        elif delay is not None:
+            action, text = "worker-restarting", f"{what}; restarting it"
+            text += f" in {delay:g} s" if delay else ""
+        elif may_restart:
+            action, text = "worker-given-up", f"{what}; giving up after {backoff.failures} failures"
+        else:
+            action, text = "worker-died", f"{what}; not restarting it"
+        if delay is None:
+            self.failure = LaunchError(text)
+        level = logging.ERROR if delay is None else logging.WARNING
+        self._launcher.report(action, text, level, worker=self.name)
+        return delay
+
+    async def _wait_for_device_memory(self, ending: Ending) -> None:
+        def holders() -> set[int]:
+            using = (nvidia.processes_using(gpu.uuid) for gpu in self.slot.gpus)
+            return {pid for pids in using for pid in pids & ending.pids}
+
+        deadline = time.monotonic() + DEVICE_MEMORY_SECONDS
+        while self.slot.gpus and (pids := await asyncio.to_thread(holders)):
+            if time.monotonic() > deadline:
+                self._launcher.report(
+                    "device-memory-held",
+                    f"the GPU of worker {self.name} still holds memory for the dead process "
+                    f"{min(pids)} after {DEVICE_MEMORY_SECONDS:g} s; starting it anyway",
+                    worker=self.name,
+                )
+                return
+            await asyncio.sleep(0.1)

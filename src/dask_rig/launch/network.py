@@ -1,0 +1,141 @@
+"""Where workers listen, how they reach the scheduler, and with what credentials."""
+
+import asyncio
+import contextlib
+import json
+from typing import Any
+
+import dask.config
+import psutil
+from dask.utils import format_time, parse_timedelta
+from distributed import Security, connect
+from distributed.comm.addressing import get_address_host, get_address_host_port, parse_address
+from distributed.comm.registry import get_backend
+from distributed.utils import get_ip
+
+from dask_rig.errors import LaunchError, OptionError
+from dask_rig.options import Options
+from dask_rig.planning import Slot
+
+_TLS_ROLES = ("client", "scheduler", "worker")
+
+
+def security_of(options: Options) -> Security:
+    if options.tls_cert:
+        files = {"cert": options.tls_cert, "key": options.tls_key}
+        keys = {f"tls_{role}_{kind}": file for role in _TLS_ROLES for kind, file in files.items()}
+        security = Security(tls_ca_file=options.tls_ca_file, **keys)
+    elif options.security is True:
+        security = Security.temporary()
+    elif isinstance(options.security, dict):
+        security = Security(**options.security)
+    else:
+        security = options.security or Security()
+    if not isinstance(security, Security):
+        raise OptionError("security must be a distributed.Security, a dict or True")
+    try:
+        security.get_connection_args("worker")
+    except OSError as error:
+        raise OptionError(f"the TLS files cannot be used: {error}; check them") from error
+    return security
+
+
+def connection_args(security: Security, options: Options) -> dict[str, Any]:
+    arguments: dict[str, Any] = security.get_connection_args("worker")
+    if options.scheduler_sni:
+        arguments["server_hostname"] = options.scheduler_sni
+    return arguments
+
+
+def refuse_unusable(options: Options) -> None:
+    """Settings that can be seen to fail on this host before anything starts."""
+    if options.interface and options.interface not in (known := psutil.net_if_addrs()):
+        raise OptionError(
+            f"this host has no interface {options.interface!r}; choose from {', '.join(known)}"
+        )
+    if options.protocol:
+        try:
+            get_backend(options.protocol.removesuffix("://"))
+        except ValueError:
+            raise OptionError(f"unknown protocol {options.protocol!r}; use tcp or tls") from None
+    for name in ("listen_address", "contact_address"):
+        if address := getattr(options, name):
+            _split(address, name, strict=True)
+
+
+def _split(address: str, what: str, strict: bool = False) -> tuple[str, int]:
+    try:
+        host, port = get_address_host_port(address, strict=strict)
+    except (ValueError, NotImplementedError) as error:
+        raise OptionError(
+            f"bad {what} {address!r}: {error}; write it like tcp://HOST:PORT"
+        ) from None
+    return host, port
+
+
+def full_scheduler_address(address: str, security: Security, options: Options) -> str:
+    if "://" not in address:
+        default = "tls" if security.require_encryption else parse_address(address)[0]
+        address = f"{(options.protocol or default).removesuffix('://')}://{address}"
+    _split(address, "scheduler address")
+    if security.require_encryption and address.startswith(("tcp://", "ws://")):
+        raise OptionError(f"TLS was asked for, but the scheduler is at {address}; use tls://")
+    if address.startswith("tls://") and not security.get_connection_args("worker")["ssl_context"]:
+        raise OptionError(f"{address} needs TLS; give --tls-ca-file, --tls-cert and --tls-key")
+    return address
+
+
+def read_scheduler_file(path: str) -> str | None:
+    """None until the scheduler has written it."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(path, "rb") as file:
+        return str(json.load(file)["address"])
+    return None
+
+
+async def wait_for_scheduler_file(path: str, options: Options) -> str:
+    timeout = options.death_timeout or options.start_timeout
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            while (address := read_scheduler_file(path)) is None:
+                await asyncio.sleep(0.1)
+            return address
+    raise LaunchError(
+        f"no scheduler wrote its address to {path} within {format_time(timeout)}; "
+        "check the path, or raise death_timeout"
+    )
+
+
+async def wait_for_scheduler(address: str, security: Security, options: Options) -> None:
+    default = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    timeout = options.death_timeout or default
+    try:
+        comm = await connect(address, timeout=timeout, **connection_args(security, options))
+    except (OSError, TimeoutError) as error:
+        cause = error.__cause__ or error
+        reason = getattr(cause.__cause__, "real_error", None) or str(cause) or "no answer"
+        raise LaunchError(
+            f"could not reach a scheduler at {address} within {format_time(timeout)} ({reason}); "
+            "check the address, or raise death_timeout"
+        ) from error
+    await comm.close()
+
+
+def listening_arguments(slot: Slot, scheduler_address: str) -> dict[str, Any]:
+    options = slot.options
+    host, worker_ports = options.host, slot.worker_ports
+    if options.listen_address:
+        host, port = _split(options.listen_address, "listen_address")
+        worker_ports = (port,)
+    elif not host and not options.interface:
+        # Said outright, or the worker's dashboard would listen on every interface.
+        host = get_ip(get_address_host(scheduler_address))
+    if host and host.count(":") > 1 and "[" not in host and "://" not in host:
+        host = f"[{host}]"
+    return {
+        "host": host,
+        "interface": options.interface,
+        "protocol": options.protocol and options.protocol.removesuffix("://"),
+        "contact_address": options.contact_address or options.listen_address,
+        "worker_port": list(worker_ports) or 0,
+        "port": list(slot.nanny_ports) or 0,
+    }

@@ -1,0 +1,149 @@
+"""The launcher's side of its template processes."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import socket
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+
+from dask_rig.errors import LaunchError
+from dask_rig.launch import prestart
+from dask_rig.launch.endings import describe_exit
+from dask_rig.launch.template_main import MESSAGE_BYTES
+
+_EXIT_SECONDS = 5.0
+
+#: Takes an event's action and its one line of text.
+Report = Callable[[str, str], None]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that a fork cannot change. Workers with one recipe share a template."""
+
+    read_once: frozenset[tuple[str, str]]
+    modules: tuple[str, ...]
+    imports: bool
+    #: The plugins that have restarted the worker, and may have changed what is on disk.
+    plugins: tuple[Hashable, ...] = ()
+
+
+class Template:
+    def __init__(self, recipe: Recipe, pid_file: str | None, pool: "TemplatePool") -> None:
+        self._started = prestart.start_template(dict(recipe.read_once), recipe.imports)
+        self._control = self._started.control
+        with contextlib.suppress(OSError):  # If it is dead already, _follow will see.
+            self._control.send(pickle.dumps({"modules": recipe.modules, "pid_file": pid_file}))
+        self._control.setblocking(False)
+        self._recipe, self._pool = recipe, pool
+        self._versions: Mapping[str, int] = {}
+        self._answered = asyncio.Event()
+        self._is_ready = self._is_dismissed = False
+        self.ended = asyncio.ensure_future(self._follow())
+
+    @property
+    def is_usable(self) -> bool:
+        """False once it has died, or a library that it holds was upgraded."""
+        try:
+            unchanged = all(os.stat(f).st_mtime_ns == at for f, at in self._versions.items())
+        except OSError:
+            return False
+        return unchanged and not self.has_exited
+
+    @property
+    def has_exited(self) -> bool:
+        return self._started.process.poll() is not None
+
+    async def wait_ready(self) -> None:
+        await self._answered.wait()
+        if not self._is_ready:
+            how = describe_exit(self._started.process.returncode)
+            raise LaunchError(
+                f"the template process {how} while importing; look above for its error, "
+                "or try multiprocessing_method='spawn'"
+            )
+
+    def fork(self, descriptors: list[int]) -> None:
+        """If this fails, the descriptors' other ends see them close."""
+        with contextlib.suppress(OSError):
+            socket.send_fds(self._control, [b"fork"], descriptors)
+
+    def dismiss(self) -> None:
+        """It exits after its last keeper."""
+        self._is_dismissed = True
+        if not self._is_ready:
+            self._started.process.kill()
+        with contextlib.suppress(OSError):
+            self._control.send(b"dismiss")
+
+    def kill(self) -> None:
+        self._started.process.kill()
+
+    async def _follow(self) -> None:
+        loop = asyncio.get_running_loop()
+        with contextlib.suppress(OSError):
+            while reply := await loop.sock_recv(self._control, MESSAGE_BYTES):
+                answer = pickle.loads(reply)
+                self._versions, self._is_ready = answer["versions"], True
+                self._answered.set()
+                if answer["unsafe"]:
+                    self._pool.report(
+                        "template-unsafe",
+                        f"starting each worker afresh, which is slower, because {answer['unsafe']}"
+                        " in the template process",
+                    )
+        self._control.close()
+        self.kill()
+        for _ in range(int(_EXIT_SECONDS / 0.005)):
+            if self.has_exited:
+                break
+            await asyncio.sleep(0.005)
+        self._answered.set()
+        if self._is_ready and not self._is_dismissed:
+            how = describe_exit(self._started.process.returncode)
+            self._pool.report("template-replaced", f"the template process {how}; replacing it")
+            with contextlib.suppress(OSError):  # The next worker to start will try again.
+                self._pool.for_recipe(self._recipe)
+
+
+class TemplatePool:
+    """One template per recipe that some worker uses."""
+
+    def __init__(self, pid_file: str | None, report: Report) -> None:
+        self.report = report
+        self._pid_file = pid_file
+        self._current: dict[Recipe, Template] = {}
+        self._users: dict[Hashable, Recipe] = {}
+        self._running: set[Template] = set()
+
+    def acquire(self, user: Hashable, recipe: Recipe) -> Template:
+        self._users[user] = recipe
+        for unused in self._current.keys() - self._users.values():
+            self._current.pop(unused).dismiss()
+        return self.for_recipe(recipe)
+
+    def release(self, user: Hashable) -> None:
+        """Its template stays, for a later scale-up, until another is wanted."""
+        self._users.pop(user, None)
+
+    def for_recipe(self, recipe: Recipe) -> Template:
+        template = self._current.get(recipe)
+        if template is None or not template.is_usable:
+            if template is not None and not template.has_exited:
+                template.dismiss()
+            fresh = self._current[recipe] = Template(recipe, self._pid_file, self)
+            self._running.add(fresh)
+            fresh.ended.add_done_callback(lambda _: self._running.discard(fresh))
+            return fresh
+        return template
+
+    async def close(self) -> None:
+        templates = list(self._running)
+        for end in (Template.dismiss, Template.kill):
+            for template in templates:
+                end(template)
+            if templates:
+                await asyncio.wait([t.ended for t in templates], timeout=_EXIT_SECONDS)
+        self._current.clear()

@@ -1,0 +1,35 @@
+"""Probing the host that we run on."""
+
+import os
+import socket
+from pathlib import Path
+
+from dask_rig.machine import limits, nvidia
+from dask_rig.machine.records import Machine
+
+
+def probe() -> Machine:
+    """Describe this host, and the part of it that this process was granted."""
+    cpus = tuple(sorted(os.sched_getaffinity(0)))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    root = Path("/")
+    cpu_limits = {"cgroup": limits.cgroup_cpus(root), "Slurm": limits.slurm_cpus(os.environ)}
+    memory_limits = {
+        "cgroup": limits.cgroup_memory(root),
+        "rlimit": limits.rlimit_memory(),
+        "Slurm": limits.slurm_memory(os.environ),
+    }
+    found = nvidia.find_gpus()
+    return Machine(
+        hostname=socket.gethostname(),
+        cpus=cpus,
+        cpu_limits={who: n for who, n in cpu_limits.items() if n and n < len(cpus)},
+        memory=memory,
+        memory_limits={who: n for who, n in memory_limits.items() if n and n < memory},
+        gpus=found.gpus,
+        lost_gpus=found.lost,
+        driver_problem=found.problem,
+        mask=os.environ.get("CUDA_VISIBLE_DEVICES"),
+        device_order=os.environ.get("CUDA_DEVICE_ORDER"),
+        mps=nvidia.mps_is_running(),
+    )

@@ -1,0 +1,366 @@
+"""The Options record. Each field is the only declaration of its option."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dask_rig.errors import OptionError
+from dask_rig.options import values
+from dask_rig.options.values import MAX_WORKERS, GpuChoice, Size
+
+
+@dataclass(frozen=True)
+class Declaration:
+    parse: Callable[[Any], Any]
+    help: str
+    default: Any = None
+    #: What the flag takes. None for a switch.
+    metavar: str | None = None
+    aliases: tuple[str, ...] = ()
+    #: Flags other than the name's own. None if the option is for Python alone.
+    flags: tuple[str, ...] | None = ()
+    repeatable: bool = False
+    #: Whether an entry of `workers` may override it.
+    per_worker: bool = False
+    #: Whether None switches it off, rather than meaning "not given".
+    none_is_off: bool = False
+
+
+def option(parse: Callable[[Any], Any], help: str, *, default: Any = None, **details: Any) -> Any:
+    declaration = Declaration(parse, help, default, **details)
+    return dataclasses.field(default=default, metadata={"declaration": declaration})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What the user asked for, parsed. See docs/options.md."""
+
+    # Which workers
+    gpus: GpuChoice | None = option(
+        values.gpu_choice,
+        "Which GPUs to use, in order: nvidia-smi indices (0-3,6), UUIDs, all or none. "
+        "Default: those visible, or CPU workers if there are none.",
+        metavar="LIST",
+        per_worker=True,
+    )
+    CUDA_VISIBLE_DEVICES: str | None = option(
+        values.device_mask,
+        "Replaces the inherited variable of this name: text, or a list of indices or UUIDs.",
+        flags=None,
+    )
+    n_workers: int | None = option(
+        values.worker_count,
+        f"How many workers, up to {MAX_WORKERS}. Default (auto): one per GPU, or the cores "
+        "split as LocalCluster does. A negative number means cores + 1 + that number.",
+        metavar="N|auto",
+        aliases=("nworkers", "nprocs"),
+        flags=("--nworkers", "--nprocs"),
+    )
+    workers_per_gpu: int | None = option(
+        values.whole_number(1, MAX_WORKERS),
+        "Workers that share each GPU and split its memory limit.",
+        metavar="N",
+    )
+    gpus_per_worker: int | None = option(
+        values.whole_number(1, MAX_WORKERS), "GPUs that each worker owns.", metavar="N"
+    )
+    cpu_workers: int = option(
+        values.whole_number(0, MAX_WORKERS),
+        "Further workers that see no GPU.",
+        default=0,
+        metavar="N",
+    )
+    workers: tuple[Mapping[str, Any], ...] | None = option(
+        values.worker_overrides,
+        'Unlike workers, each with its own overrides: [{"gpus": [0]}, {"gpus": "none"}].',
+        metavar="JSON",
+    )
+    visibility: Literal["own", "all"] = option(
+        values.one_of("own", "all"),
+        "Whether a worker sees only its own GPUs, or all chosen GPUs with its own first. "
+        "The two CUDA classes default to all.",
+        default="own",
+        metavar="own|all",
+        per_worker=True,
+    )
+    name: str | int | None = option(
+        values.worker_name,
+        "The worker's name. Several workers are called NAME-0, NAME-1 and so on.",
+        metavar="NAME",
+        per_worker=True,
+    )
+
+    # What each worker gets
+    nthreads: int | None = option(
+        values.thread_count,
+        "Threads per worker. Default (0): one for a GPU worker, else a share of the cores.",
+        metavar="N",
+        aliases=("threads_per_worker",),
+        flags=("--threads-per-worker",),
+        per_worker=True,
+    )
+    memory_limit: Size | Literal["auto"] = option(
+        values.host_memory,
+        "Host memory per worker, its child processes included: a size, a fraction or "
+        "percentage of the host's, auto for an even share, or 0 for no limit.",
+        default="auto",
+        metavar="SIZE",
+        per_worker=True,
+        none_is_off=True,
+    )
+    device_memory_limit: Size = option(
+        values.device_memory,
+        "GPU memory per worker: a size, a fraction or percentage of its share of its card, "
+        "auto for the whole share, or 0 for no limit.",
+        default="80%",
+        metavar="SIZE",
+        per_worker=True,
+        none_is_off=True,
+    )
+    resources: Mapping[str, float] | None = option(
+        values.resources,
+        "Dask resources of each worker, as in 'SSD=1 MEM=10e9'. GPU workers also offer GPU.",
+        metavar="TEXT",
+        per_worker=True,
+    )
+    env: Mapping[str, str] | None = option(
+        values.environment,
+        "Environment variables for the workers.",
+        metavar="KEY=VALUE",
+        repeatable=True,
+        per_worker=True,
+    )
+    cpu_affinity: bool = option(
+        values.boolean,
+        "Keep each GPU worker on the CPUs near its GPU.",
+        default=True,
+        per_worker=True,
+    )
+    create_cuda_context: bool = option(
+        values.boolean,
+        "Create a CUDA context when a GPU worker starts, and watch its health.",
+        default=True,
+        per_worker=True,
+    )
+    local_directory: str | None = option(
+        values.path,
+        "Where scratch folders go. Default: Dask's temporary-directory.",
+        metavar="DIR",
+        per_worker=True,
+    )
+
+    # What runs in each worker
+    pre_import: tuple[str, ...] | None = option(
+        values.module_names,
+        "Modules to import before a worker starts, with commas between them.",
+        metavar="MODULES",
+        repeatable=True,
+        per_worker=True,
+    )
+    preload: tuple[str, ...] | None = option(
+        values.scripts,
+        "A Dask preload for each worker: a module, a file or source text.",
+        metavar="MODULE",
+        repeatable=True,
+        per_worker=True,
+    )
+    preload_argv: Any = option(
+        values.anything,
+        "Arguments for a preload's click command. On the command line they come last.",
+        flags=None,
+        per_worker=True,
+    )
+    preload_nanny: tuple[str, ...] | None = option(
+        values.scripts,
+        "A Dask preload for each nanny. Nannies run in the launching process.",
+        metavar="MODULE",
+        repeatable=True,
+        per_worker=True,
+    )
+    preload_nanny_argv: Any = option(
+        values.anything, "Arguments for a nanny preload.", flags=None, per_worker=True
+    )
+    worker_class: type | str | None = option(
+        values.class_or_name,
+        "A subclass of distributed.Worker, or its dotted name.",
+        metavar="CLASS",
+        per_worker=True,
+    )
+    data: Any = option(
+        values.anything,
+        "Where a worker keeps results, as for distributed.Worker.",
+        flags=None,
+        per_worker=True,
+    )
+    config: Mapping[str, Any] | None = option(
+        values.mapping, "Dask settings for the workers alone.", flags=None, per_worker=True
+    )
+    silence_logs: int | str | None = option(
+        values.anything,
+        "The lowest level that workers print. The cluster classes default to warnings.",
+        flags=None,
+        per_worker=True,
+    )
+    worker_kwargs: Mapping[str, Any] | None = option(
+        values.mapping,
+        "Further arguments for the worker class. Those that it names, such as plugins, "
+        "can also be given directly.",
+        flags=None,
+        per_worker=True,
+    )
+
+    # Network
+    scheduler_file: str | None = option(
+        values.path, "A JSON file that holds the scheduler's address.", metavar="FILE"
+    )
+    host: str | None = option(
+        values.text,
+        "The address to listen on. Default: the one that reaches the scheduler; "
+        "loopback for a local cluster.",
+        metavar="HOST",
+        per_worker=True,
+    )
+    interface: str | None = option(
+        values.text,
+        "The network interface to listen on, such as ib0.",
+        metavar="NAME",
+        per_worker=True,
+    )
+    protocol: str | None = option(
+        values.text, "tcp or tls. Default: the scheduler's.", metavar="NAME"
+    )
+    worker_port: tuple[int, ...] | None = option(
+        values.ports,
+        "A port or a range (9000:9100) for the workers. Default: any.",
+        metavar="PORTS",
+        per_worker=True,
+    )
+    nanny_port: tuple[int, ...] | None = option(
+        values.ports,
+        "A port or a range for the nannies. Default: any.",
+        metavar="PORTS",
+        aliases=("port",),
+        per_worker=True,
+    )
+    listen_address: str | None = option(
+        values.text,
+        "The full address that a lone worker binds, as in tcp://0.0.0.0:9000.",
+        metavar="ADDRESS",
+    )
+    contact_address: str | None = option(
+        values.text,
+        "The address at which others reach a lone worker. Needs listen_address.",
+        metavar="ADDRESS",
+    )
+    dashboard: bool = option(
+        values.boolean,
+        "Serve each worker's own dashboard, if bokeh is installed. Off for the cluster classes.",
+        default=True,
+    )
+    dashboard_address: str | None = option(
+        values.text,
+        "Where a worker's dashboard listens. Default: any port on the worker's own address.",
+        metavar="ADDRESS",
+        per_worker=True,
+    )
+    dashboard_prefix: str | None = option(
+        values.text, "A URL prefix for the workers' dashboards.", metavar="PREFIX"
+    )
+    security: Any = option(
+        values.anything,
+        "A distributed.Security or its arguments. True gives a local cluster throw-away keys.",
+        flags=None,
+    )
+    tls_ca_file: str | None = option(
+        values.existing_file,
+        "The certificate authority for TLS, as PEM. Give all three TLS files or none.",
+        metavar="FILE",
+    )
+    tls_cert: str | None = option(
+        values.existing_file, "The certificate for TLS, as PEM.", metavar="FILE"
+    )
+    tls_key: str | None = option(
+        values.existing_file, "The private key for TLS, as PEM.", metavar="FILE"
+    )
+    scheduler_sni: str | None = option(
+        values.text, "The server name to ask for in TLS, if not the scheduler's.", metavar="NAME"
+    )
+
+    # Starting and stopping
+    nanny: bool = option(
+        values.boolean, "Restart workers that die, and serve nanny plugins.", default=True
+    )
+    restart_limit: int = option(
+        values.whole_number(0, 1000),
+        "How often in a row to restart a worker that dies soon after starting.",
+        default=5,
+        metavar="N",
+        per_worker=True,
+    )
+    multiprocessing_method: Literal["forkserver", "spawn"] = option(
+        values.one_of("forkserver", "spawn", fork="forkserver"),
+        "forkserver (or fork) forks workers from one template process; "
+        "spawn starts each one afresh.",
+        default="forkserver",
+        metavar="METHOD",
+    )
+    death_timeout: float | None = option(
+        values.duration,
+        "How long to wait for the scheduler. Default: Dask's connect timeout (30s), "
+        "and start_timeout for a scheduler file to appear.",
+        metavar="TIME",
+    )
+    start_timeout: float = option(
+        values.duration,
+        "How long a worker may take to import, set up and register.",
+        default="10m",
+        metavar="TIME",
+    )
+    drain_timeout: float = option(
+        values.duration,
+        "How long leaving workers may take to hand their results to others.",
+        default="25s",
+        metavar="TIME",
+    )
+    lifetime: float | None = option(
+        values.duration,
+        "Drain and stop each worker after this long.",
+        metavar="TIME",
+        per_worker=True,
+    )
+    lifetime_stagger: float | None = option(
+        values.duration,
+        "Vary each lifetime at random by up to this much.",
+        metavar="TIME",
+        per_worker=True,
+    )
+    lifetime_restart: bool | None = option(
+        values.boolean, "Replace a worker whose lifetime is over.", per_worker=True
+    )
+    pid_file: str | None = option(
+        values.path, "A file that holds the launcher's process id while it runs.", metavar="FILE"
+    )
+
+    def __post_init__(self) -> None:
+        for name, declaration in DECLARATIONS.items():
+            value = getattr(self, name)
+            if value is None and not declaration.none_is_off:
+                value = declaration.default
+            if value is None:
+                continue
+            try:
+                object.__setattr__(self, name, declaration.parse(value))
+            except ValueError as error:
+                raise OptionError(f"bad {name} {str(value)[:80]!r}: {error}") from None
+
+
+DECLARATIONS: dict[str, Declaration] = {
+    field.name: field.metadata["declaration"] for field in dataclasses.fields(Options)
+}
+
+
+def flags_of(name: str) -> tuple[str, ...]:
+    """An option's command-line spellings, its own first."""
+    others = DECLARATIONS[name].flags
+    return () if others is None else ("--" + name.replace("_", "-"), *others)

@@ -1,0 +1,143 @@
+"""Keywords, Dask's config and an entry point's defaults, merged into one Options."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from dask_rig.errors import OptionError, UnknownOptionError, nearest
+from dask_rig.options.conflicts import refuse_conflicts
+from dask_rig.options.declarations import DECLARATIONS, Options
+
+CONFIG_VERSION = 1
+
+_CANONICAL = {
+    spelling.lower(): name
+    for name, declaration in DECLARATIONS.items()
+    for spelling in (name, *declaration.aliases)
+}
+
+# Parameters of distributed.Worker that the launcher fills in itself.
+_RESERVED = {"self", "scheduler_ip", "scheduler_port", "http_prefix", "handlers"}
+
+
+def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Options:
+    """What was given wins over the config, which wins over the defaults."""
+    options = Options(**{**(defaults or {}), **_from_config(), **_as_fields(given)})
+    refuse_conflicts(options)
+    return options
+
+
+def from_keywords(base: Options | Mapping[str, Any] | None, keywords: Mapping[str, Any]) -> Options:
+    """Like resolve, but without reading the config."""
+    if not isinstance(base, Options):
+        base = Options(**_as_fields(base or {}))
+    options = dataclasses.replace(base, **_as_fields(keywords)) if keywords else base
+    refuse_conflicts(options)
+    return options
+
+
+def with_overrides(options: Options, overrides: Mapping[str, Any]) -> Options:
+    """The options of one entry of `workers`. Mappings merge; other values replace."""
+    changes = _as_fields(overrides, options.worker_class)
+    for name in changes:
+        if not DECLARATIONS[name].per_worker:
+            raise OptionError(f"{name} applies to the whole host; move it out of workers=[...]")
+    own = Options(**changes)
+    for name in changes:
+        shared, value = getattr(options, name), getattr(own, name)
+        both_map = isinstance(shared, Mapping) and isinstance(value, Mapping)
+        changes[name] = {**shared, **value} if both_map else value
+    merged = dataclasses.replace(options, **changes)
+    refuse_conflicts(merged)
+    return merged
+
+
+def _by_canonical_name(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The known options that were given a value, and whatever is unknown."""
+    known: dict[str, Any] = {}
+    spelled: dict[str, str] = {}
+    unknown = {}
+    for key, value in given.items():
+        name = _CANONICAL.get(str(key).replace("-", "_").lower())
+        if name is None:
+            unknown[str(key)] = value
+        elif value is not None or DECLARATIONS[name].none_is_off:
+            if name in known and str(known[name]) != str(value):
+                raise OptionError(
+                    f"{spelled[name]}={known[name]!r} and {key}={value!r} are the same option; "
+                    "give only one"
+                )
+            known[name], spelled[name] = value, key
+    return known, unknown
+
+
+def _as_fields(given: Mapping[str, Any], worker_class: Any = None) -> dict[str, Any]:
+    known, unknown = _by_canonical_name(given)
+    if unknown:
+        named, takes_more = _worker_parameters(known.get("worker_class", worker_class))
+        valid = [*_CANONICAL, *named]
+        for key in unknown.keys() - named:
+            if not takes_more or nearest(key, valid, cutoff=0.8):
+                raise UnknownOptionError(
+                    f"unknown option {key!r}; did you mean {nearest(key, valid)!r}?"
+                )
+        known["worker_kwargs"] = {**known.get("worker_kwargs", {}), **unknown}
+    return known
+
+
+def _worker_parameters(worker_class: Any) -> tuple[set[str], bool]:
+    """The keywords that the worker class names, and whether a custom one takes others."""
+    from distributed import Worker
+
+    own_classes = worker_class.__mro__ if isinstance(worker_class, type) else ()
+    named: set[str] = set()
+    takes_more = isinstance(worker_class, str)
+    for cls in {*own_classes, *Worker.__mro__}:
+        if inspect.isfunction(init := vars(cls).get("__init__")):
+            arguments = inspect.getfullargspec(init)
+            named.update(arguments.args, arguments.kwonlyargs)
+            takes_more |= bool(arguments.varkw) and not cls.__module__.startswith("distributed.")
+    return named - _RESERVED, takes_more
+
+
+def _from_config() -> dict[str, Any]:
+    import dask.config
+
+    section = dask.config.get("rig", None) or {}
+    if not isinstance(section, Mapping):
+        raise OptionError(f"Dask's config key 'rig' must hold option names, not {section!r}")
+    section = {key: _as_typed(str(key), value) for key, value in section.items()}
+    if str(version := section.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
+        raise OptionError(
+            f"Dask's config has rig.version {version}, and this dask-rig reads version "
+            f"{CONFIG_VERSION}; upgrade dask-rig"
+        )
+    known, unknown = _by_canonical_name(section)
+    for key in unknown:
+        close = str(nearest(key, _CANONICAL)).replace("_", "-")
+        raise UnknownOptionError(
+            f"unknown key 'rig.{key}' in Dask's config; did you mean 'rig.{close}'?"
+        )
+    try:
+        Options(**known)
+    except OptionError as error:
+        raise OptionError(f"in Dask's config (rig.* or DASK_RIG__*): {error}") from None
+    return known
+
+
+def _as_typed(key: str, value: Any) -> Any:
+    """Undo Dask's reading of a variable, which turns DASK_RIG__GPUS=none into "not set"."""
+    import dask.config
+
+    if key.lower() == "env" and isinstance(value, Mapping):
+        # Dask lowers the case of DASK_RIG__ENV__NAME.
+        return {
+            name.upper() if f"DASK_RIG__ENV__{name.upper()}" in os.environ else name: item
+            for name, item in ((str(name), item) for name, item in value.items())
+        }
+    typed = os.environ.get("DASK_RIG__" + key.upper().replace("-", "_"))
+    if key.lower() == "gpus" and typed and dask.config.interpret_value(typed) == value:
+        return typed
+    return value

@@ -1,0 +1,6 @@
+"""Machine + Options -> Slots. Pure: nothing here reads or starts anything."""
+
+from dask_rig.planning.planner import plan
+from dask_rig.planning.records import Plan, Slot
+
+__all__ = ["Plan", "Slot", "plan"]

@@ -1,0 +1,67 @@
+"""Each worker's name and ports."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from dask_rig.errors import OptionError
+from dask_rig.options import Options
+from dask_rig.planning.records import Name, counted
+from dask_rig.planning.seating import Seat
+
+Ports = tuple[int, ...]
+
+
+def names(seats: Sequence[Seat], options: Options, starting: int) -> list[Name]:
+    """Names for the seats, of which the first `starting` start now."""
+    cpu_numbers = itertools.count()
+    labels = [
+        "gpu" + "+".join(gpu.label for gpu in seat.gpus) if seat.gpus else f"cpu{next(cpu_numbers)}"
+        for seat in seats
+    ]
+    uses, seen = Counter(labels), Counter[str]()
+    chosen: list[Name] = []
+    for position, (seat, label) in enumerate(zip(seats, labels, strict=True)):
+        name = seat.options.name
+        if name is None:
+            name = f"{label}-{seen[label]}" if uses[label] > 1 else label
+        elif name == options.name and (starting > 1 or position > 0):
+            name = f"{name}-{position}"
+        seen[label] += 1
+        chosen.append(name)
+    for name, count in Counter(chosen).items():
+        if count > 1:
+            raise OptionError(f"{count} workers would be named {name!r}; give each its own name")
+    return chosen
+
+
+def deal_ports(seats: Sequence[Seat]) -> list[tuple[Ports, Ports]]:
+    """Each seat's worker and nanny ports. No port goes to two, even where ranges overlap."""
+    pools = [
+        (seat.options.worker_port or (), (seat.options.nanny and seat.options.nanny_port) or ())
+        for seat in seats
+    ]
+    takers = sorted(
+        ((position, kind) for position, pair in enumerate(pools) for kind in (0, 1) if pair[kind]),
+        key=lambda taker: len(pools[taker[0]][taker[1]]),
+    )
+    decks = {pool: iter(pool) for pair in pools for pool in pair}
+    draws = {(position, kind): decks[pools[position][kind]] for position, kind in takers}
+    hands: list[tuple[list[int], list[int]]] = [([], []) for _ in seats]
+    dealt: set[int] = set()
+    while draws:
+        for (position, kind), deck in list(draws.items()):
+            port = next((port for port in deck if port not in dealt), None)
+            if port is not None:
+                dealt.add(port)
+                hands[position][kind].append(port)
+            elif hands[position][kind]:
+                del draws[position, kind]
+            else:
+                first = pools[position][kind][0]
+                raise OptionError(
+                    f"{('worker_port', 'nanny_port')[kind]} has too few ports for "
+                    f"{counted(len(seats), 'worker')}; give a range, as in "
+                    f"{first}:{first + len(takers) - 1}"
+                )
+    return [(tuple(worker), tuple(nanny)) for worker, nanny in hands]

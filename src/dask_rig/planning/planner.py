@@ -1,0 +1,148 @@
+"""The plan: seats first, then each seat's shares."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from dask_rig.errors import OptionError
+from dask_rig.machine import Gpu, Machine
+from dask_rig.options import Options
+from dask_rig.options.resolve import from_keywords
+from dask_rig.options.values import MAX_WORKERS
+from dask_rig.planning import identities, shares
+from dask_rig.planning.devices import Devices, labels
+from dask_rig.planning.records import Plan, Remarks, Slot, counted
+from dask_rig.planning.seating import Seat, cpu_worker_count, seat_workers
+
+
+def plan(
+    machine: Machine,
+    options: Options | Mapping[str, Any] | None = None,
+    *,
+    scalable: bool = False,
+    **keywords: Any,
+) -> Plan:
+    """The workers that these options give on that machine.
+
+    Options come as a record, a mapping or keywords; Dask's config is not read.
+    A `scalable` plan may have no workers, and lists spare slots to grow into.
+    """
+    options = from_keywords(options, keywords)
+    remarks = Remarks()
+    devices = Devices(machine, options)
+    seating = seat_workers(devices, options, remarks)
+    starting = len(seating.seats)
+    spare = seating.spare if scalable else []
+    if scalable and not seating.chosen and not options.workers:
+        room = cpu_worker_count(machine.cores, options) if not starting else 0
+        spare = [Seat(options)] * room
+    seats = seating.seats + spare
+    _refuse_impossible_counts(len(seats), options)
+    sharers = Counter(gpu for seat in seats for gpu in seat.gpus)
+    _refuse_impossible_devices(seats, sharers, machine)
+    remarks.note(_summary(seating.seats, machine))
+
+    # Spare slots get the shares of their siblings, which cannot shrink once they run.
+    sized = seating.seats if options.n_workers != 0 else seats
+    extra = len(seats) - len(sized)
+    threads = shares.thread_counts(sized, machine)
+    memory = shares.memory_limits(sized, machine, remarks)
+    slots = []
+    for seat, name, nthreads, memory_limit, (worker_ports, nanny_ports) in zip(
+        seats,
+        identities.names(seats, options, starting),
+        threads + threads[:1] * extra,
+        memory + memory[:1] * extra,
+        identities.deal_ports(sized) + [((), ())] * extra,
+        strict=True,
+    ):
+        seen = _seen_by(seat, seating.chosen)
+        sharing = sharers[seat.gpus[0]] if seat.gpus else 1
+        offered = {"GPU": len(seat.gpus)} if seat.gpus else {}
+        slots.append(
+            Slot(
+                name=name,
+                gpus=seat.gpus,
+                cpus=shares.cpus_of(seat, machine, remarks),
+                nthreads=nthreads,
+                memory_limit=memory_limit,
+                device_memory_limit=shares.device_memory_limit(seat, sharing, remarks),
+                resources={**offered, **(seat.options.resources or {})},
+                env={**(seat.options.env or {}), **devices.environment(seen)},
+                sharers=sharing,
+                visible_uuids=tuple(gpu.uuid for gpu in seen),
+                worker_ports=worker_ports or _whole_range(seat.options.worker_port),
+                nanny_ports=nanny_ports or _whole_range(seat.options.nanny_port),
+                options=seat.options,
+            )
+        )
+    return Plan(
+        slots=tuple(slots[:starting]),
+        spare=tuple(slots[starting:]),
+        notes=tuple(remarks.notes),
+        warnings=tuple(remarks.warnings),
+    )
+
+
+def another_like(slot: Slot, number: int) -> Slot:
+    """A further CPU slot, for a cluster that scales beyond its plan as LocalCluster may."""
+    stem = "cpu" if slot.options.name is None else f"{slot.options.name}-"
+    return dataclasses.replace(
+        slot,
+        name=f"{stem}{number}",
+        worker_ports=_whole_range(slot.options.worker_port),
+        nanny_ports=_whole_range(slot.options.nanny_port),
+    )
+
+
+def _whole_range(ports: tuple[int, ...] | None) -> tuple[int, ...]:
+    """A slot that was dealt no ports takes any that is free, from the top down."""
+    return tuple(reversed(ports or ()))
+
+
+def _seen_by(seat: Seat, chosen: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    if not seat.gpus or seat.options.visibility == "own" or seat.gpus[0].is_slice:
+        return seat.gpus
+    start = chosen.index(seat.gpus[0])
+    others = (gpu for gpu in chosen[start:] + chosen[:start] if not gpu.is_slice)
+    return tuple(dict.fromkeys([*seat.gpus, *others]))
+
+
+def _refuse_impossible_counts(count: int, options: Options) -> None:
+    if count == 0:
+        raise OptionError("n_workers=0 leaves no workers; give a positive number, or auto")
+    if count > MAX_WORKERS:
+        raise OptionError(f"that makes {count} workers; a host takes at most {MAX_WORKERS}")
+    if count > 1 and options.listen_address:
+        raise OptionError(
+            f"listen_address is for one worker, and there would be {count}; "
+            "use host and worker_port, or n_workers=1"
+        )
+
+
+def _refuse_impossible_devices(seats: list[Seat], sharers: Counter[Gpu], machine: Machine) -> None:
+    for gpu, count in sharers.items():
+        if count > 1 and gpu.compute_mode == "exclusive_process" and not machine.mps:
+            raise OptionError(
+                f"GPU {gpu.label} is in exclusive-process mode, so {count} workers cannot share "
+                "it; use one worker with more threads, start MPS, or change its compute mode"
+            )
+    for seat in seats:
+        if len(seat.gpus) > 1 and any(gpu.is_slice for gpu in seat.gpus):
+            raise OptionError(
+                f"one worker cannot use {labels(seat.gpus)}, because a process that has a MIG "
+                "slice gets nothing else; start one worker per slice"
+            )
+
+
+def _summary(seats: list[Seat], machine: Machine) -> str:
+    on_gpus = sum(1 for seat in seats if seat.gpus)
+    used = {gpu for seat in seats for gpu in seat.gpus}
+    unit = "MIG slice" if all(gpu.is_slice for gpu in used) else "GPU"
+    parts = [f"{counted(on_gpus, 'worker')} on {counted(len(used), unit)}"] if on_gpus else []
+    if len(seats) > on_gpus or not seats:
+        parts.append(counted(len(seats) - on_gpus, "CPU worker" if seats else "worker"))
+    source = next((who for who, n in machine.cpu_limits.items() if n <= machine.cores), None)
+    cores = counted(machine.cores, "core") + (f" (the {source} limit)" if source else "")
+    return f"{' and '.join(parts)}, with {cores}"

@@ -1,0 +1,94 @@
+"""What the planner returns."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, overload
+
+from dask_rig.machine import Gpu
+from dask_rig.machine.description import describe, gpu_from
+from dask_rig.options import Options
+
+Name = str | int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """One worker's part of a host. A replacement worker gets the same slot."""
+
+    name: Name
+    #: The GPUs that are this worker's to use; tasks land on the first.
+    gpus: tuple[Gpu, ...]
+    cpus: tuple[int, ...]
+    nthreads: int
+    #: Bytes, or None for no limit.
+    memory_limit: int | None
+    device_memory_limit: int | None
+    resources: Mapping[str, float] = field(hash=False)
+    env: Mapping[str, str] = field(hash=False)
+    #: How many workers use its first GPU, this one included.
+    sharers: int = 1
+    #: The UUIDs of the GPUs in its mask, in order.
+    visible_uuids: tuple[str, ...] = ()
+    #: Ports to choose from. Empty means any.
+    worker_ports: tuple[int, ...] = ()
+    nanny_ports: tuple[int, ...] = ()
+    #: The host's options with this worker's overrides. They stay in the launcher.
+    options: Options = field(default_factory=Options, repr=False, compare=False)
+
+    def describe(self) -> dict[str, Any]:
+        """The slot as JSON values."""
+        names = [field.name for field in dataclasses.fields(self) if field.name != "options"]
+        gpus = [{"memory": None, **describe(gpu), "cpus": list(gpu.cpus)} for gpu in self.gpus]
+        return {**{name: getattr(self, name) for name in names}, "gpus": gpus}
+
+    @classmethod
+    def from_description(cls, described: Mapping[str, Any]) -> "Slot":
+        fields: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in described.items()
+        }
+        fields["gpus"] = tuple(map(gpu_from, fields["gpus"]))
+        return cls(**fields)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Sequence[Slot]):
+    """The slots to start, as a sequence, with the reasons for them."""
+
+    slots: tuple[Slot, ...]
+    #: Further slots like them, for a cluster that scales up.
+    spare: tuple[Slot, ...] = field(default=(), repr=False)
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(self.slots)
+
+    @overload
+    def __getitem__(self, index: int) -> Slot: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Slot]: ...
+    def __getitem__(self, index: int | slice) -> Slot | Sequence[Slot]:
+        return self.slots[index]
+
+
+@dataclass
+class Remarks:
+    """Collects a plan's notes and warnings, each once."""
+
+    notes: dict[str, None] = field(default_factory=dict)
+    warnings: dict[str, None] = field(default_factory=dict)
+
+    def note(self, message: str) -> None:
+        self.notes[message] = None
+
+    def warn(self, message: str) -> None:
+        self.warnings[message] = None
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,102 @@
+"""Each worker's share of the host's cores and memory, and of its card's memory."""
+
+from collections.abc import Sequence
+
+from dask_rig.errors import OptionError
+from dask_rig.machine import Machine
+from dask_rig.options.values import Share, format_spans
+from dask_rig.planning.records import Remarks, counted
+from dask_rig.planning.seating import Seat
+
+# Below this, a limit is far more likely a missing unit than an intention.
+_TINY = 1024
+
+
+def readable(size: int) -> str:
+    from dask.utils import format_bytes
+
+    return format_bytes(size)
+
+
+def cpus_of(seat: Seat, machine: Machine, remarks: Remarks) -> tuple[int, ...]:
+    near = {cpu for gpu in seat.gpus for cpu in gpu.cpus}
+    if not near or not seat.options.cpu_affinity:
+        return machine.cpus
+    granted = tuple(cpu for cpu in machine.cpus if cpu in near)
+    if not granted:
+        remarks.note(
+            f"none of the CPUs near GPU {seat.gpus[0].label} was granted, "
+            f"so its workers use CPUs {format_spans(machine.cpus)}"
+        )
+    return granted or machine.cpus
+
+
+def thread_counts(seats: Sequence[Seat], machine: Machine) -> list[int]:
+    """CPU workers with no count of their own split the cores that the others leave."""
+    fixed = [seat.options.nthreads or (1 if seat.gpus else 0) for seat in seats]
+    share = max(1, (machine.cores - sum(fixed)) // max(1, fixed.count(0)))
+    return [count or share for count in fixed]
+
+
+def memory_limits(seats: Sequence[Seat], machine: Machine, remarks: Remarks) -> list[int | None]:
+    """Workers with no limit of their own split the memory that the others leave."""
+    whole = machine.usable_memory
+    source = next((who for who, n in machine.memory_limits.items() if n == whole), None)
+    available = readable(whole) + (f" (the {source} limit)" if source else "")
+    wishes = [seat.options.memory_limit for seat in seats]
+    asked = [wish.of(whole) or 1 if isinstance(wish, Share) else wish for wish in wishes]
+    claimed = sum(size for size in asked if isinstance(size, int))
+    automatic = asked.count("auto")
+    if automatic and whole - claimed < automatic:
+        raise OptionError(
+            f"the memory limits given take all of the host's {available}, leaving none for "
+            f"{counted(automatic, 'worker')}; lower them"
+        )
+    if claimed > whole:
+        remarks.warn(
+            f"memory_limit is per worker, and adds up to {readable(claimed)} where the host has "
+            f"{available}; the limits are lowered to fit"
+        )
+    if automatic:
+        remarks.note(f"{available} of host memory is split over {counted(len(seats), 'worker')}")
+    limits: list[int | None] = []
+    for size in asked:
+        if isinstance(size, int):
+            if size < _TINY:
+                raise OptionError(
+                    f"a memory_limit of {counted(size, 'byte')} cannot hold a worker; "
+                    f"add a unit, as in {size}GB"
+                )
+            limits.append(max(1, size * whole // max(whole, claimed)))
+        else:
+            limits.append(None if size is None else (whole - claimed) // automatic)
+    return limits
+
+
+def device_memory_limit(seat: Seat, sharers: int, remarks: Remarks) -> int | None:
+    wish = seat.options.device_memory_limit
+    if not seat.gpus or wish is None:
+        return None
+    gpu = seat.gpus[0]
+    if gpu.unified:
+        remarks.note(f"GPU {gpu.label} uses the host's memory, so memory_limit covers both")
+        return None
+    if isinstance(wish, int) and wish < _TINY:
+        remarks.warn(f"device_memory_limit is {counted(wish, 'byte')}; 1.0 means the whole card")
+    if gpu.memory is None:
+        if isinstance(wish, int):
+            return wish
+        remarks.warn(
+            f"the size of GPU {gpu.label} is unknown, so it has no device_memory_limit; "
+            "give one in bytes"
+        )
+        return None
+    share = gpu.memory // sharers
+    if isinstance(wish, Share):
+        return max(1, wish.of(share))
+    if wish > share:
+        remarks.warn(
+            f"device_memory_limit {readable(wish)} is lowered to {readable(share)}, "
+            f"a worker's share of its {gpu.name}"
+        )
+    return min(wish, share)

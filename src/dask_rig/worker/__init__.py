@@ -1,0 +1,1 @@
+"""What happens inside a worker. `life` has the order of events."""

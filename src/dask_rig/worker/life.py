@@ -1,0 +1,218 @@
+"""A worker process from its first instruction to its exit.
+
+In order: take on the launcher's state, read its Dask config, create the CUDA context,
+run `pre_import`, and only then unpickle the worker's class and arguments. So user
+code never runs before the worker's mask and CPUs are set.
+"""
+
+import asyncio
+import atexit
+import contextlib
+import importlib
+import logging
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import click
+import cloudpickle
+import dask.config
+import psutil
+from distributed import Status, Worker
+from distributed.config import get_loop_factory
+from distributed.utils import import_term
+
+from dask_rig.errors import OptionError
+from dask_rig.worker import channel, metrics, script_pickling
+from dask_rig.worker.board import Board
+from dask_rig.worker.context import CudaContext, WrongDeviceError
+from dask_rig.worker.current import here
+from dask_rig.worker.inheritance import renew_random_state
+from dask_rig.worker.logs import label_log_lines
+from dask_rig.worker.tasks import TaskGuard
+
+EXIT_HANDLER_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+
+
+def live(launcher: socket.socket, board: Board, set_by_imports: dict[str, str]) -> NoReturn:
+    status = 1
+    try:
+        if order := channel.receive(launcher):
+            order["inheritance"].adopt(set_by_imports)
+            renew_random_state()
+            status = _run(launcher, board, order)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _exit(status)
+
+
+def _run(launcher: socket.socket, board: Board, order: Mapping[str, Any]) -> int:
+    try:
+        dask.config.refresh()
+        dask.config.update(dask.config.config, pickle.loads(order["config"]))
+        dask.config.update(dask.config.config, dask.config.collect_env(order["own_env"]))
+        slot = here()
+        label_log_lines(slot.name)
+        script_pickling.install_in_worker()
+        context = CudaContext(slot.gpus) if slot.gpus and order["create_cuda_context"] else None
+        metrics.watch_gpu(slot.gpus[0] if slot.gpus else None)
+        for module in order["pre_import"]:
+            importlib.import_module(module)
+        worker_class, arguments = pickle.loads(order["arguments"])
+        # Not asyncio.run, whose SIGINT handler the tasks' forked children would inherit.
+        loop = asyncio.Runner(loop_factory=get_loop_factory()).get_loop()
+        asyncio.set_event_loop(loop)
+    except BaseException as error:
+        channel.send(launcher, "failed", **_describe_failure(error))
+        return 1
+    life = _Life(board, context, order["lifetime"])
+    return loop.run_until_complete(life.run(launcher, worker_class, arguments))
+
+
+class _Life:
+    """Runs the Dask worker, and follows the launcher's instructions."""
+
+    def __init__(self, board: Board, context: CudaContext | None, lifetime: float | None) -> None:
+        self._board = board
+        self._lifetime = lifetime
+        self._guard = TaskGuard(board, context, self._on_broken_context)
+        self._errands: list[asyncio.Future[Any]] = []
+
+    async def run(self, peer: socket.socket, worker_class: Any, arguments: dict[str, Any]) -> int:
+        self._loop = asyncio.get_running_loop()
+        self._launcher = await channel.AsyncChannel.open(peer)
+        try:
+            self._worker = worker = self._build(worker_class, arguments)
+            await worker
+        except BaseException as error:
+            self._launcher.send("failed", **_describe_failure(error))
+            await self._launcher.flush()
+            return 1
+        _on_sigterm(self._loop, self._launcher)
+        self._launcher.send("running", address=worker.address, directory=worker.local_directory)
+        self._errands.append(asyncio.ensure_future(self._obey()))
+        await worker.finished()
+        self._guard.stop()
+        return 0
+
+    def _build(self, worker_class: Any, arguments: dict[str, Any]) -> Worker:
+        if isinstance(worker_class, str):
+            worker_class = import_term(worker_class)
+        worker: Worker = worker_class(**arguments)
+        self._board.record_scratch(worker.local_directory)
+        _check_preload_arguments(worker, arguments.get("preload_argv"))
+        # The launcher keeps the time, so that siblings can leave together.
+        worker.lifetime = self._lifetime
+        metrics.count_tree_memory(worker, self._board)
+        self._guard.install(worker)
+        return worker
+
+    async def _obey(self) -> None:
+        while message := await self._launcher.receive():
+            if message["op"] == "drain":
+                self._errands.append(asyncio.ensure_future(self._finish_running_tasks()))
+            elif message["op"] == "stop":
+                await self._worker.close(
+                    nanny=False,
+                    executor_wait=False,
+                    timeout=message["timeout"],
+                    reason=message["reason"],
+                )
+
+    def _stop_taking_tasks(self) -> None:
+        # From here on the launcher alone decides whether this slot is refilled.
+        self._worker.nanny = None
+        if self._worker.status in (Status.running, Status.paused):
+            self._worker.status = Status.closing_gracefully
+
+    async def _finish_running_tasks(self) -> None:
+        self._stop_taking_tasks()
+        while self._worker.active_keys:
+            await asyncio.sleep(_POLL_SECONDS)
+        # Let the last result's report reach the scheduler first.
+        await asyncio.sleep(_POLL_SECONDS)
+        self._launcher.send("idle")
+
+    def _on_broken_context(self, error: str) -> None:
+        self._loop.call_soon_threadsafe(self._stop_taking_tasks)
+        self._loop.call_soon_threadsafe(lambda: self._launcher.send("broken", error=error))
+
+
+def _on_sigterm(loop: asyncio.AbstractEventLoop, launcher: channel.AsyncChannel) -> None:
+    """Ask the launcher to drain us. Forked children get the default action back."""
+    handler = lambda *_: loop.call_soon_threadsafe(launcher.send, "sigterm")  # noqa: E731
+    signal.signal(signal.SIGTERM, handler)
+
+    def restore_default() -> None:
+        if signal.getsignal(signal.SIGTERM) is handler:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    # Blocked across the fork, or a child terminated at once would miss its signal.
+    saved = threading.local()
+
+    def block() -> None:
+        saved.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, saved.mask)
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore_default)
+
+
+def _check_preload_arguments(worker: Worker, argv: Any) -> None:
+    """distributed would log a mistyped flag, or ignore it, and carry on."""
+    setups = [(getattr(p.module, "dask_setup", None), p.argv) for p in worker.preloads]
+    commands = [(setup, own) for setup, own in setups if isinstance(setup, click.Command)]
+    if argv and not commands:
+        raise OptionError(f"neither dask-rig nor a preload takes the arguments {list(argv)}")
+    for command, own in commands:
+        command.make_context("dask_setup", list(own), allow_extra_args=False)
+
+
+def _describe_failure(error: BaseException) -> dict[str, Any]:
+    trace = "".join(traceback.format_exception(error))
+    # distributed wraps whatever stops a server from starting.
+    while error.__cause__ and str(error).endswith(" failed to start."):
+        error = error.__cause__
+    try:
+        pickled = cloudpickle.dumps(error)
+    except Exception:
+        pickled = None
+    text = error.format_message() if isinstance(error, click.ClickException) else str(error)
+    return {
+        "summary": f"{type(error).__name__}: {text}",
+        "traceback": trace,
+        "error": pickled,
+        "wrong_device": isinstance(error, WrongDeviceError),
+    }
+
+
+def _exit(status: int) -> NoReturn:
+    """Run exit handlers, briefly. Tearing down the interpreter would only waste time."""
+    try:
+        deadline = threading.Timer(EXIT_HANDLER_SECONDS, os._exit, [status])
+        deadline.daemon = True
+        deadline.start()
+        _terminate_children()
+        atexit._run_exitfuncs()
+        logging.shutdown()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def _terminate_children() -> None:
+    """Give them a moment to tidy up, and multiprocessing's exit handler nothing to wait for."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            child.terminate()

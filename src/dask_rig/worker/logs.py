@@ -1,0 +1,26 @@
+"""Putting the worker's name on its log lines."""
+
+import logging
+
+import dask.config
+
+_FORMAT_KEY = "distributed.admin.log-format"
+
+
+def label_log_lines(name: object) -> None:
+    """Handlers from a logging config of the user's own keep their formats."""
+    plain = dask.config.get(_FORMAT_KEY)
+    label = str(name).replace("%", "%%")
+    before, message, after = plain.partition("%(message)s")
+    labelled = f"{before}[{label}] {message}{after}"
+    dask.config.set({_FORMAT_KEY: labelled})
+
+    section = dask.config.get("distributed")
+    own_setup = any(
+        "logging-file-config" in config or "version" in config.get("logging", {})
+        for config in (section, dask.config.config)
+    )
+    if not own_setup:
+        for logger in ("distributed", "tornado", "bokeh"):
+            for handler in logging.getLogger(logger).handlers:
+                handler.setFormatter(logging.Formatter(labelled))

@@ -1,0 +1,78 @@
+"""What surrounds each call in a worker's task threads."""
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from distributed import Worker
+from distributed.threadpoolexecutor import ThreadPoolExecutor as DaskThreadPoolExecutor
+
+from dask_rig import distributed_internals
+from dask_rig.machine import nvidia
+from dask_rig.worker.board import Board
+from dask_rig.worker.context import CudaContext
+
+IDLE_CHECK_SECONDS = 1.0
+
+
+class TaskGuard:
+    """Gives task threads the CUDA context, and keeps tasks off one that is broken."""
+
+    def __init__(
+        self, board: Board, context: CudaContext | None, on_broken: Callable[[str], object]
+    ) -> None:
+        self._board = board
+        self._context = context
+        self._on_broken = on_broken
+        self._lock = threading.Lock()
+        self._broken = False
+        self._stopped = threading.Event()
+
+    def install(self, worker: Worker) -> None:
+        for name, executor in worker.executors.items():
+            in_threads = isinstance(executor, ThreadPoolExecutor | DaskThreadPoolExecutor)
+            if in_threads and name != "offload":
+                self._guard(executor)
+        if self._context is not None:
+            threading.Thread(target=self._watch, name="dask-rig-context", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _guard(self, executor: Any) -> None:
+        vars(executor)["submit"] = functools.partial(executor.submit, self._call)
+
+    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        is_task = distributed_internals.runs_a_task(function)
+        if self._is_broken() and is_task:
+            return distributed_internals.rescheduled_outcome()
+        with self._lock:
+            self._board.running_tasks += 1
+        try:
+            outcome = function(*args, **kwargs)
+            failed = is_task and distributed_internals.task_failed(outcome)
+            # A task that broke the context gets its error, or it would break every worker.
+            if failed and self._is_broken() and self._gpu_is_lost():
+                return distributed_internals.rescheduled_outcome()
+            return outcome
+        finally:
+            with self._lock:
+                self._board.running_tasks -= 1
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(IDLE_CHECK_SECONDS) and not self._is_broken():
+            pass
+
+    def _is_broken(self) -> bool:
+        if self._context is not None and not self._broken:
+            error = self._context.fatal_error()
+            with self._lock:
+                if error and not self._broken:
+                    self._on_broken(error)
+                    self._broken = True
+        return self._broken
+
+    def _gpu_is_lost(self) -> bool:
+        return self._context is not None and nvidia.is_lost(self._context.gpu)
