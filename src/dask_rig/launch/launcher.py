@@ -11,6 +11,7 @@ from typing import Any
 
 import dask.config
 from distributed import Nanny, Security, rpc
+from distributed.versions import get_versions
 
 from dask_rig.errors import LaunchError, RigError
 from dask_rig.launch import fork_safety, network, orders, pid_file, prestart
@@ -49,6 +50,8 @@ class Launcher:
         pid_file.write(self.options.pid_file)
         for slot in slots:
             self.template_for(slot, orders.full_environ(orders.nanny_environ(slot)))
+        # Slow the first time, when the scheduler would call it with a worker waiting.
+        get_versions()
 
     def template_for(
         self, slot: Slot, environ: Mapping[str, str], plugins: tuple[Hashable, ...] = ()

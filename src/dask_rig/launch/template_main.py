@@ -73,9 +73,11 @@ class _Template:
         signal.signal(signal.SIGALRM, lambda *_: self._exit_if_orphaned())
         signal.siginterrupt(signal.SIGALRM, False)
         signal.setitimer(signal.ITIMER_REAL, _LAUNCHER_CHECK_SECONDS, _LAUNCHER_CHECK_SECONDS)
-        from dask_rig.worker import life, warm_up
+        from dask_rig.worker.warm_up import warm_up
 
-        warm_up.warm_up()
+        warm_up()
+        from dask_rig.worker import life
+
         modules = self._settings["modules"] if self._receive_settings() else ()
         for module in modules:
             # A worker that needs it will fail to import it too, and say why.

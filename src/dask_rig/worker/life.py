@@ -56,8 +56,7 @@ def live(launcher: socket.socket, board: Board, set_by_imports: dict[str, str]) 
 
 def _run(launcher: socket.socket, board: Board, order: Mapping[str, Any]) -> int:
     try:
-        dask.config.refresh()
-        dask.config.update(dask.config.config, pickle.loads(order["config"]))
+        dask.config.config.update(pickle.loads(order["config"]))
         dask.config.update(dask.config.config, dask.config.collect_env(order["own_env"]))
         slot = here()
         label_log_lines(slot.name)

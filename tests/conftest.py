@@ -1,0 +1,108 @@
+"""Fixtures, the `sim` and `gpu` markers, and the check that no test leaves a process behind."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from support.processes import Commands, wait_until
+from support.simulator import simulated
+
+ROOT = Path(__file__).resolve().parent.parent
+INNER_RUN = "RIG_TESTS_ON_SIMULATOR"
+
+# So that the suite runs from the source tree, child processes included.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    dict.fromkeys(
+        [str(ROOT / "src"), str(ROOT / "tests"), *os.environ.get("PYTHONPATH", "").split(":")]
+    )
+).rstrip(":")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A process stays on the first machine that it sees, so a `sim` test gets its own."""
+    marker = pyfuncitem.get_closest_marker("sim")
+    if marker is None or INNER_RUN in os.environ:
+        return None
+    scratch = pyfuncitem.funcargs["tmp_path"]
+    env = simulated(scratch, *marker.args, **marker.kwargs)
+    env.update({INNER_RUN: "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    flags = ["-q", "-p", "no:cacheprovider", "--basetemp", scratch / "inner", "--tb=short"]
+    command = [sys.executable, "-m", "pytest", *flags, pyfuncitem.nodeid]
+    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=170)
+    if done.returncode or "1 passed" not in done.stdout:
+        pytest.fail(done.stdout + done.stderr, pytrace=False)
+    return True
+
+
+@functools.cache
+def has_real_gpu():
+    from dask_rig import probe
+
+    return "GPUSIM_STATE" not in os.environ and bool(probe().gpus)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_real_gpu():
+        pytest.skip("needs a real NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_process_is_left(tmp_path):
+    def ours():
+        found = psutil.Process().children(recursive=True)
+        return {p for p in found if not _is_resource_tracker(p)}
+
+    before = ours()
+    yield
+    from dask_rig.launch import prestart
+
+    prestart.discard_spare()
+    wait_until(lambda: not _strays(ours(), before), 5, lambda: _strays(ours(), before))
+
+
+def _strays(now, before):
+    """A shared cluster's own processes may have been replaced by others under them."""
+    roots = {p.pid for p in before}
+    strays = []
+    for process in now - before:
+        try:
+            if not roots & {parent.pid for parent in process.parents()}:
+                strays.append(process.cmdline())
+        except psutil.ZombieProcess:
+            strays.append(f"zombie {process.pid}")
+        except psutil.NoSuchProcess:
+            pass
+    return strays
+
+
+def _is_resource_tracker(process):
+    try:
+        return "resource_tracker" in " ".join(process.cmdline())
+    except psutil.Error:
+        return False
+
+
+@pytest.fixture
+def commands(tmp_path):
+    """Starts commands and scripts, and ends whichever are still running."""
+    with Commands(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def scheduler():
+    """A client of a scheduler that has no workers."""
+    from distributed import Client, LocalCluster
+
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
+    with (
+        LocalCluster(n_workers=0, scheduler_kwargs={"dashboard": False}, **settings) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client

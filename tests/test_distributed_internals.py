@@ -1,0 +1,64 @@
+"""One test for each private part of distributed that dask_rig.distributed_internals uses."""
+
+import asyncio
+import inspect
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import distributed.system_monitor
+import distributed.worker
+import pytest
+from distributed import Nanny, Reschedule, SpecCluster
+from distributed.diagnostics import nvml
+from distributed.utils import run_in_executor_with_context
+
+import dask_rig
+from dask_rig import distributed_internals
+
+
+@pytest.mark.parametrize(
+    ("owner", "needed"),
+    [
+        (SpecCluster._correct_state, "self._correct_state_internal()"),
+        (SpecCluster._correct_state, "self._correct_state_waiting"),
+        (SpecCluster._start, "self._lock = "),
+        (SpecCluster._close, "self._correct_state()"),
+        (SpecCluster._update_worker_status, "super()._update_worker_status(op, msg)"),
+        (SpecCluster.close, "self._loop_runner.stop()"),
+        (distributed.system_monitor.SystemMonitor, "nvml.device_get_count()"),
+        (distributed.system_monitor.SystemMonitor, "nvml.one_time()"),
+        (distributed.system_monitor.SystemMonitor.update, "self.get_process_memory()"),
+        (distributed.worker.add_gpu_metrics, "nvml.real_time"),
+        (nvml.init_once, "NVMLState.DISABLED_CONFIG"),
+        (nvml.init_once, "NVMLState.DISABLED_LIBRARY_NOT_FOUND"),
+        (distributed.worker.Worker.execute, 'result["op"] == "task-finished"'),
+        (distributed.worker.Worker.execute, 'result["actual_exception"]'),
+        (Nanny.plugin_add, 'self.restart(reason=f"nanny-plugin-'),
+    ],
+)
+def test_distributed_still_has(owner, needed):
+    assert needed in inspect.getsource(owner)
+
+
+def test_a_task_is_recognised_on_its_way_to_the_executor():
+    class Recording(ThreadPoolExecutor):
+        def submit(self, function):
+            return super().submit(distributed_internals.runs_a_task, function)
+
+    async def main():
+        with Recording() as executor:
+            return [
+                await run_in_executor_with_context(executor, function)
+                for function in (distributed.worker._run_task, print)
+            ]
+
+    assert asyncio.run(main()) == [True, False]
+    assert isinstance(distributed_internals.rescheduled_outcome()["actual_exception"], Reschedule)
+
+
+def test_no_other_module_imports_a_private_name():
+    private = re.compile(r"(distributed|dask)(\.\w+)*(\._\w| import .*\b_\w)|diagnostics")
+    package = Path(dask_rig.__file__).parent
+    users = [path.name for path in package.rglob("*.py") if private.search(path.read_text())]
+    assert users == ["distributed_internals.py"]
