@@ -237,9 +237,7 @@ def test_from_a_notebook(tmp_path):
 
     try:
         cell("from dask_rig import LocalRigCluster, RigWorker\nfrom distributed import Client")
-        cell(
-            "cluster = LocalRigCluster(1, dashboard_address=None)\ncluster"
-        )
+        cell("cluster = LocalRigCluster(1, dashboard_address=None)\ncluster")
         cell("client = Client(cluster)")
         cell("def double(x):\n    return 2 * x")
         cell("pids = client.run(__import__('os').getpid)")

@@ -1,0 +1,120 @@
+"""SIGTERM and lifetimes hand results over before workers leave."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+from distributed import Event, get_worker, wait
+from support.clusters import events, running, wait_replaced, workers
+from support.processes import wait_gone, wait_until
+
+
+class NeverArrives:
+    """Takes for ever to send from a worker."""
+
+    def __reduce__(self):
+        if "_DASK_RIG_SLOT" in os.environ:
+            time.sleep(600)
+        return NeverArrives, ()
+
+    def __sizeof__(self):
+        return 2**30  # So that Dask serialises it off the event loop.
+
+
+def host(commands, client, name, count, *flags):
+    address = client.scheduler.address
+    return commands.worker(address, "--nprocs", count, "--name", name, *flags)
+
+
+def scatter_over(client, names):
+    return [client.scatter([f"{name}-{n}" for n in range(5)], workers=[name]) for name in names]
+
+
+def assert_intact(client, names, scattered):
+    assert client.gather(scattered) == [[f"{name}-{n}" for n in range(5)] for name in names]
+
+
+@pytest.mark.parametrize("everyone", [False, True], ids=["launcher", "every process"])
+def test_sigterm_moves_results_to_another_host(commands, scheduler, everyone):
+    record = """
+def dask_setup(worker):
+    import atexit
+    atexit.register(lambda: print("received", len(worker.transfer_incoming_log)))
+"""
+    leaving = host(commands, scheduler, "leaving", 3, "--preload", record)
+    host(commands, scheduler, "staying", 1)
+    scheduler.wait_for_workers(4, timeout=60)
+    leaving.wait_for("all workers have joined")
+    names = [f"leaving-{n}" for n in range(3)]
+    scattered = scatter_over(scheduler, names)
+
+    def finishes_during_the_drain():
+        Event("started").set()
+        while get_worker().status.name == "running":
+            time.sleep(0.01)
+        time.sleep(0.5)
+        return get_worker().name
+
+    running_task = scheduler.submit(finishes_during_the_drain, workers=["leaving-0"])
+    assert Event("started").wait(30)
+    tree = psutil.Process(leaving.pid).children(recursive=True)
+    for process in [*(tree if everyone else []), leaving]:
+        process.terminate()
+    assert leaving.wait(25) == 0, leaving.output
+    wait_gone(tree, 0)
+    assert list(workers(scheduler)) == ["staying"]
+    assert_intact(scheduler, names, scattered)
+    assert running_task.result(timeout=10) == "leaving-0"
+    assert leaving.output.count("received 0") == 3
+
+
+def test_with_nobody_to_hand_over_to_it_exits_without_waiting(commands, scheduler):
+    alone = host(commands, scheduler, "alone", 2, "--drain-timeout", "10m")
+    alone.wait_for("all workers have joined")
+    held = scatter_over(scheduler, ["alone-0"]), scheduler.submit(time.sleep, 600)
+    wait_until(lambda: scheduler.call_stack([held[1]]))
+    alone.terminate()
+    assert alone.wait(20) == 0
+    assert scheduler.cluster.scheduler.tasks[held[1].key].suspicious == 0
+
+
+@pytest.mark.parametrize("second_signal", [False, True])
+def test_a_drain_that_cannot_finish_is_cut_short(commands, scheduler, second_signal):
+    timeout = "10m" if second_signal else "2s"
+    leaving = host(commands, scheduler, "leaving", 1, "--drain-timeout", timeout)
+    host(commands, scheduler, "staying", 1)
+    scheduler.wait_for_workers(2, timeout=60)
+    leaving.wait_for("all workers have joined")
+    stuck = scheduler.submit(NeverArrives, workers=["leaving"])
+    wait(stuck)
+    tree = psutil.Process(leaving.pid).children(recursive=True)
+    leaving.terminate()
+    if second_signal:
+        wait_until(lambda: workers(scheduler)["leaving"]["status"] == "closing_gracefully")
+        assert leaving.poll() is None
+        leaving.send_signal(signal.SIGTERM)
+    assert leaving.wait(20) == 0
+    wait_gone(tree, 0)
+    assert second_signal or "results held only by leaving may be lost" in leaving.output
+
+
+def test_workers_whose_lifetime_is_over_leave_together(commands, scheduler):
+    host(commands, scheduler, "staying", 1).wait_for("all workers have joined")
+    brief = host(commands, scheduler, "brief", 2, "--lifetime", "4s")
+    brief.wait_for("all workers have joined")
+    scattered = scatter_over(scheduler, ["brief-0", "brief-1"])
+    assert brief.wait(40) == 0, brief.output
+    assert_intact(scheduler, ["brief-0", "brief-1"], scattered)
+    assert len(events(scheduler, "worker-draining")) == 2
+    retirements = [e for _, e in scheduler.get_events("all") if e["action"] == "retire-workers"]
+    assert {len(event["retired"]) for event in retirements} == {2}
+
+
+def test_a_lifetime_restart_keeps_the_slot_and_the_data():
+    unlike = [{"lifetime": "3s", "lifetime_restart": True}, {}]
+    with running(workers=unlike) as (_, client):
+        scattered = scatter_over(client, ["cpu0"])
+        wait_replaced(client, "cpu0", workers(client)["cpu0"]["address"])
+        assert_intact(client, ["cpu0"], scattered)
