@@ -125,8 +125,8 @@ def test_loaders_and_joblib_under_the_worker_command(commands, scheduler):
             return sum(values), len(set(pids) - {os.getpid()})
 
         def in_joblib():
-            calls = (joblib.delayed(lambda i: (Squares()[i][0].item(), os.getpid()))(i) for i in (2, 3))
-            values, pids = zip(*joblib.Parallel(n_jobs=2)(calls))
+            call = joblib.delayed(lambda i: (Squares()[i][0].item(), os.getpid()))
+            values, pids = zip(*joblib.Parallel(n_jobs=2)([call(2), call(3)]))
             return values, os.getpid() in pids
 
         client = Client(sys.argv[1])

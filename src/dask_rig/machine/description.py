@@ -60,7 +60,7 @@ def machine_from(described: Any) -> Machine:
     version = fields.pop("version", None)
     if version is None:
         raise ValueError(f'it has no version; add "version": {FORMAT_VERSION}')
-    if str(version) != str(FORMAT_VERSION):
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise ValueError(
             f"it has version {version}, and this dask-rig reads {FORMAT_VERSION}; upgrade dask-rig"
         )

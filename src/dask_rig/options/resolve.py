@@ -109,7 +109,8 @@ def _from_config() -> dict[str, Any]:
     if not isinstance(section, Mapping):
         raise OptionError(f"Dask's config key 'rig' must hold option names, not {section!r}")
     section = {key: _as_typed(str(key), value) for key, value in section.items()}
-    if str(version := section.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
+    version = section.pop("version", CONFIG_VERSION)
+    if version not in (CONFIG_VERSION, str(CONFIG_VERSION)):
         raise OptionError(
             f"Dask's config has rig.version {version}, and this dask-rig reads version "
             f"{CONFIG_VERSION}; upgrade dask-rig"
