@@ -72,10 +72,12 @@ class Run:
     def end_tree(self, how):
         nanny, worker = self.victim()
         tree = worker.parent().children(recursive=True)
-        started = time.monotonic()
+        started, old = time.monotonic(), nanny.process
         how(nanny, worker)
         wait_until(lambda: not any(map(is_running, tree)), HANG_SECONDS, lambda: tree)
-        return time.monotonic() - started
+        took = time.monotonic() - started
+        wait_until(old.ended.is_set, HANG_SECONDS)
+        return took
 
     def signal_tree(self, how):
         took = self.end_tree(lambda _, worker: how(worker))

@@ -99,6 +99,7 @@ def order_for(nanny: Nanny, slot: Slot, lifetime: float | None, by_uuid: bool) -
             "pre_import": options.pre_import or (),
             "create_cuda_context": options.create_cuda_context,
             "lifetime": lifetime,
+            "silence_logs": options.silence_logs,
         },
     )
 

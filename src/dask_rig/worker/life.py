@@ -34,7 +34,7 @@ from dask_rig.worker.board import Board
 from dask_rig.worker.context import CudaContext, WrongDeviceError
 from dask_rig.worker.current import here
 from dask_rig.worker.inheritance import renew_random_state
-from dask_rig.worker.logs import label_log_lines
+from dask_rig.worker.logs import set_up_logs
 from dask_rig.worker.tasks import TaskGuard
 
 EXIT_HANDLER_SECONDS = 1.0
@@ -59,7 +59,7 @@ def _run(launcher: socket.socket, board: Board, order: Mapping[str, Any]) -> int
         dask.config.config.update(pickle.loads(order["config"]))
         dask.config.update(dask.config.config, dask.config.collect_env(order["own_env"]))
         slot = here()
-        label_log_lines(slot.name)
+        set_up_logs(slot.name, order["silence_logs"])
         script_pickling.install_in_worker()
         context = CudaContext(slot.gpus) if slot.gpus and order["create_cuda_context"] else None
         metrics.watch_gpu(slot.gpus[0] if slot.gpus else None)

@@ -1,19 +1,24 @@
 """Putting the worker's name on its log lines."""
 
 import logging
+from typing import Any
 
 import dask.config
 
 _FORMAT_KEY = "distributed.admin.log-format"
 
 
-def label_log_lines(name: object) -> None:
+def set_up_logs(name: object, lowest_level: Any) -> None:
     """Handlers from a logging config of the user's own keep their formats."""
     plain = dask.config.get(_FORMAT_KEY)
     label = str(name).replace("%", "%%")
     before, message, after = plain.partition("%(message)s")
     labelled = f"{before}[{label}] {message}{after}"
     dask.config.set({_FORMAT_KEY: labelled})
+
+    # distributed's own silencing ends as the worker closes, before its last lines.
+    for handler in logging.getLogger("distributed").handlers if lowest_level else ():
+        handler.setLevel(lowest_level.upper() if isinstance(lowest_level, str) else lowest_level)
 
     section = dask.config.get("distributed")
     own_setup = any(
