@@ -2,15 +2,20 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PEER := .venv-peer
+OLDEST := .venv-oldest
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint docs bench soak
+.PHONY: demo test test-oldest lint docs bench soak
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2
+
+# distributed-ucxx pins the oldest distributed that we support, so this covers both.
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/python -m pytest -n 2 --override-ini norecursedirs=gpusim
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,6 +28,7 @@ docs: $(VENV)/.base
 
 bench: $(VENV)/.dev $(PEER)/.ready
 	$(BIN)/python benchmarks/startup.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
+	$(BIN)/python benchmarks/spilling.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
 	$(BIN)/python benchmarks/watching.py
 
 soak: $(VENV)/.dev
@@ -30,15 +36,20 @@ soak: $(VENV)/.dev
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable . numpy
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
 	$(BIN)/pip install --quiet --editable '.[test,lint]' $(TORCH)
 	touch $@
 
+$(OLDEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --editable '.[test,ucx-cu13]' $(TORCH)
+	touch $@
+
 # dask-cuda pins its own version of distributed, so it gets its own environment.
 $(PEER)/.ready:
 	$(PYTHON) -m venv $(PEER)
-	$(PEER)/bin/pip install --quiet 'dask-cuda==26.10.*' cuda-bindings bokeh $(TORCH)
+	$(PEER)/bin/pip install --quiet 'dask-cuda==26.10.*' cuda-bindings numba-cuda bokeh $(TORCH)
 	touch $@

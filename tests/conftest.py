@@ -17,7 +17,10 @@ INNER_RUN = "RIG_TESTS_ON_SIMULATOR"
 # So that the suite runs from the source tree, child processes included.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     dict.fromkeys(
-        [str(ROOT / "src"), str(ROOT / "tests"), *os.environ.get("PYTHONPATH", "").split(":")]
+        [
+            *(str(ROOT / name) for name in ("src", "tests", "examples")),
+            *os.environ.get("PYTHONPATH", "").split(":"),
+        ]
     )
 ).rstrip(":")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -34,7 +37,7 @@ def pytest_pyfunc_call(pyfuncitem):
     env.update({INNER_RUN: "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     flags = ["-q", "-p", "no:cacheprovider", "--basetemp", scratch / "inner", "--tb=short"]
     command = [sys.executable, "-m", "pytest", *flags, pyfuncitem.nodeid]
-    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=170)
+    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=120)
     if done.returncode or "1 passed" not in done.stdout:
         pytest.fail(done.stdout + done.stderr, pytrace=False)
     return True

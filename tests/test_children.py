@@ -79,7 +79,24 @@ SCRIPT = """
         with multiprocessing.get_context("fork").Pool(1) as pool:
             return pool.map(has_lock, [0])
 
+    def read_later():
+        yield SETTING
+
+    def call_inherited(queue, function, reader):
+        initialise("set here")
+        queue.put((function(0), list(reader()), reader))
+
+    def with_functions_of_other_tasks(method, function, reader):
+        context = multiprocessing.get_context(method)
+        queue = context.Queue()
+        context.Process(target=call_inherited, args=(queue, function, reader)).start()
+        settings, generated, returned = queue.get(timeout=60)
+        return settings[0], generated, returned.__name__
+
     client, method = Client(), sys.argv[1]
+    scattered = [client.scatter(function) for function in (read, read_later)]
+    seen = client.submit(with_functions_of_other_tasks, method, *scattered).result()
+    assert seen == ("set here", ["set here"], "read_later")
     (first, colour), (second, _) = client.submit(values, method).result()
     assert (first, second, str(colour)) == (Point(10), Point(20), "red!")
     both = [client.submit(initialised, method, value) for value in "ab"]
@@ -124,16 +141,17 @@ def test_loaders_and_joblib_under_the_worker_command(commands, scheduler):
             values, pids = (torch.cat(part).tolist() for part in zip(*loader))
             return sum(values), len(set(pids) - {os.getpid()})
 
-        def in_joblib():
+        def in_joblib(backend):
             call = joblib.delayed(lambda i: (Squares()[i][0].item(), os.getpid()))
-            values, pids = zip(*joblib.Parallel(n_jobs=2)([call(2), call(3)]))
+            values, pids = zip(*joblib.Parallel(2, backend=backend)([call(2), call(3)]))
             return values, os.getpid() in pids
 
         client = Client(sys.argv[1])
         client.wait_for_workers(2, timeout=90)
         loaded = client.map(load, [None, "fork", None, "fork", "spawn"], pure=False)
         assert client.gather(loaded) == [(940, 2)] * 5
-        assert client.submit(in_joblib).result() == ((4, 9), False)
+        ran = client.map(in_joblib, ["loky", "multiprocessing"])
+        assert client.gather(ran) == [((4, 9), False)] * 2
     """
     commands.script(source, address)
 

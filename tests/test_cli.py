@@ -15,7 +15,16 @@ from support.tls import write_tls_files
 from dask_rig.cli import worker
 
 # Those of `dask cuda worker` that `dask worker` lacks.
-DASK_CUDA_FLAGS = {"--device-memory-limit", "--pre-import", "--multiprocessing-method"}
+DASK_CUDA_FLAGS = """
+    --device-memory-limit --pre-import --multiprocessing-method --enable-cudf-spill
+    --disable-cudf-spill --cudf-spill-stats --rmm-pool-size --rmm-maximum-pool-size
+    --rmm-managed-memory --no-rmm-managed-memory --rmm-async --no-rmm-async
+    --set-rmm-allocator-for-libs --rmm-release-threshold --rmm-log-directory
+    --rmm-track-allocations --no-rmm-track-allocations --enable-tcp-over-ucx
+    --disable-tcp-over-ucx --enable-infiniband --disable-infiniband --enable-nvlink
+    --disable-nvlink --enable-rdmacm --disable-rdmacm --enable-jit-unspill --shared-filesystem
+    --net-devices
+"""
 
 
 def flags(command):
@@ -27,7 +36,7 @@ def test_every_flag_of_dask_worker_is_taken_in_the_same_way():
     ours, theirs = flags(worker.main), flags(dask_worker.main)
     assert len(theirs) > 25
     assert {name: ours.get(name) for name in theirs} == theirs
-    assert {*DASK_CUDA_FLAGS, "--nprocs", "--env"} <= ours.keys()
+    assert {*DASK_CUDA_FLAGS.split(), "--nprocs", "--env"} <= ours.keys()
 
 
 def test_dask_rig_is_a_dask_subcommand_that_loads_nothing_else(commands):
@@ -177,13 +186,14 @@ def test_run_gives_a_script_its_cluster_and_returns_its_status(commands):
         client = Client()
         print(sys.argv[1:], len(client.nthreads()), client.submit(beside.triple, 2).result())
         print(client.scheduler.address)
+        client.shutdown()
         sys.exit(7)
         """,
     )
     _, tls_flags = write_tls_files(commands.folder)
     for own_flags, scheme in [([], "tcp"), (tls_flags, "tls")]:
         done = commands.rig("run", "--nprocs", 3, *own_flags, script, "--nprocs", "a b")
-        assert done.returncode == 7, done.stderr
+        assert done.returncode == 7 and "Traceback" not in done.stderr, done.stderr
         assert done.stdout.startswith(f"['--nprocs', 'a b'] 3 6\n{scheme}://127.0.0.1:")
 
 

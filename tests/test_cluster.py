@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import os
+import socket
 import threading
 import time
 import urllib.request
 
 import dask.config
+import numpy
 import psutil
 import pytest
 from distributed import Client, Nanny, NannyPlugin, Scheduler, Worker, WorkerPlugin, get_worker
@@ -109,6 +111,33 @@ def test_scaling_back_and_forth_then_restarting():
             assert set(on_each(client, os.getpid)) == {"cpu0", "cpu1"}
 
 
+def test_scaling_down_does_not_wait_for_a_slow_start_or_mind_an_actor(tmp_path):
+    class Counter:
+        count = 0
+
+    slow = f"import os, time\nif os.path.exists({str(tmp_path / 'slow')!r}): time.sleep(600)\n"
+    with running(n_workers=2, memory_limit="1GB", preload=slow) as (cluster, client):
+        actor = client.submit(Counter, actor=True, workers=["cpu1"])
+        actor.result()
+        futures = client.scatter(list(range(10)), workers=["cpu1"])
+        (tmp_path / "slow").touch()
+        cluster.scale(numpy.int64(3))
+        wait_until(lambda: len(titled("dask-rig worker")) == 3)
+        cluster.scale(1)
+        wait_until(lambda: len(titled("dask-rig worker")) == 1, 15)
+        assert client.gather(futures) == list(range(10))
+        assert not client.get_events("dask-rig")
+    with pytest.raises(LaunchError, match="closed"):
+        cluster.scale(2)
+
+
+def test_a_scheduler_port_that_is_taken():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(LaunchError, match=f"already in use.*{port}"):
+            LocalRigCluster(1, scheduler_port=port, dashboard_address=None)
+
+
 @pytest.mark.parametrize("at_once", [True, False])
 def test_a_retired_worker_is_refilled_by_scale(at_once):
     with running(n_workers=2) as (cluster, client):
@@ -156,9 +185,11 @@ class Refusing(WorkerPlugin):
         ({"local_directory": "/proc/nowhere"}, "/proc/nowhere", OSError),
     ],
 )
-def test_a_worker_that_cannot_start_fails_the_launch(options, complaint, cause):
+def test_a_worker_that_cannot_start_fails_the_launch(tmp_path, options, complaint, cause):
     with pytest.raises(LaunchError, match=complaint) as raised:
-        LocalRigCluster(2, dashboard_address=None, **options)
+        LocalRigCluster(2, dashboard_address=None, **{"local_directory": tmp_path, **options})
+    if "start_timeout" in options:
+        assert not list(tmp_path.glob("*/worker-*"))
     assert isinstance(raised.value.__cause__, cause)
     assert not titled("dask-rig")
 

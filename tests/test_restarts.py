@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import socket
+import sys
 import time
 
 import psutil
@@ -50,8 +51,10 @@ def test_a_crash_loop_gives_up_on_its_slot_alone(tmp_path, caplog, when):
 
 def test_tasks_that_kill_workers_fail_and_cost_no_slot():
     with running(n_workers=1, restart_limit=1) as (_, client):
-        with pytest.raises(KilledWorker):
-            client.submit(os._exit, 1).result(timeout=60)
+        for killer in (os._exit, sys.exit):
+            with pytest.raises(KilledWorker):
+                client.submit(killer, 0).result(timeout=60)
+        wait_until(lambda: len(events(client, "worker-restarting")) == 8)
         assert client.submit(abs, -1).result(timeout=60) == 1
 
 

@@ -11,7 +11,14 @@ if TYPE_CHECKING:
     from dask_rig.deploy.cuda import CUDAWorker, LocalCUDACluster
     from dask_rig.deploy.host import RigWorker
     from dask_rig.deploy.local import LocalRigCluster
-    from dask_rig.errors import LaunchError, OptionError, RigError, RigWarning
+    from dask_rig.errors import (
+        DeviceMemoryError,
+        LaunchError,
+        NoGpuError,
+        OptionError,
+        RigError,
+        RigWarning,
+    )
     from dask_rig.machine import Gpu, Machine, probe
     from dask_rig.options import Options
     from dask_rig.planning import Plan, Slot, plan
@@ -21,11 +28,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CUDAWorker",
+    "DeviceMemoryError",
     "Gpu",
     "LaunchError",
     "LocalCUDACluster",
     "LocalRigCluster",
     "Machine",
+    "NoGpuError",
     "OptionError",
     "Options",
     "Plan",
@@ -42,7 +51,14 @@ _NAMES_BY_MODULE = {
     "deploy.cuda": ("CUDAWorker", "LocalCUDACluster"),
     "deploy.host": ("RigWorker",),
     "deploy.local": ("LocalRigCluster",),
-    "errors": ("LaunchError", "OptionError", "RigError", "RigWarning"),
+    "errors": (
+        "DeviceMemoryError",
+        "LaunchError",
+        "NoGpuError",
+        "OptionError",
+        "RigError",
+        "RigWarning",
+    ),
     "machine": ("Gpu", "Machine", "probe"),
     "options": ("Options",),
     "planning": ("Plan", "Slot", "plan"),

@@ -5,6 +5,7 @@ tests/test_distributed_internals.py fails, by name, when one of them changes.
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import distributed.system_monitor
 import distributed.worker
 import pynvml
-from distributed import Reschedule, SpecCluster
+from distributed import Reschedule, SpecCluster, Status, Worker
+from distributed import worker_state_machine as events
 from distributed.deploy.cluster import Cluster
 from distributed.diagnostics import nvml
 
@@ -61,13 +63,60 @@ def runs_a_task(function: Callable[..., Any]) -> bool:
     return any(cell.cell_contents is distributed.worker._run_task for cell in cells)
 
 
-def task_failed(outcome: dict[str, Any]) -> bool:
-    return bool(outcome["op"] != "task-finished")
+def error_in(outcome: dict[str, Any]) -> BaseException | None:
+    """What the task raised, itself: by the time `execute` returns there is only a pickle."""
+    return None if outcome["op"] == "task-finished" else outcome["actual_exception"]
 
 
 def rescheduled_outcome() -> dict[str, Any]:
     """What that call returns when the task should run elsewhere."""
     return {"op": "task-erred", "actual_exception": Reschedule(), "thread": threading.get_ident()}
+
+
+def log_history(worker: Worker) -> Any:
+    """The handler whose records `get_logs` returns."""
+    return worker._deque_handler
+
+
+def _stimulus() -> str:
+    return f"dask-rig-{time.time()}"
+
+
+def is_success(event: Any) -> bool:
+    return isinstance(event, events.ExecuteSuccessEvent)
+
+
+def failure_event(worker: Worker, key: Any, error: BaseException) -> Any:
+    run_id = worker.state.tasks[key].run_id
+    return events.ExecuteFailureEvent.from_exception(
+        error, key=key, run_id=run_id, stimulus_id=_stimulus()
+    )
+
+
+def reschedule_event(key: Any) -> Any:
+    return events.RescheduleEvent(key=key, stimulus_id=_stimulus())
+
+
+def received_event(peer: str, total_nbytes: int) -> Any:
+    """What `Worker.gather_dep` returns on success, with no data yet."""
+    return events.GatherDepSuccessEvent(
+        worker=peer, total_nbytes=total_nbytes, data={}, stimulus_id=_stimulus()
+    )
+
+
+def received_data(event: Any) -> dict[Any, Any] | None:
+    return event.data if isinstance(event, events.GatherDepSuccessEvent) else None
+
+
+def free_key(worker: Worker, key: Any) -> None:
+    """Drop a result, and tell the scheduler that this worker no longer has it."""
+    worker.handle_stimulus(events.FreeKeysEvent(keys=[key], stimulus_id=_stimulus()))
+
+
+def correct_size(worker: Worker, key: Any, size: int) -> None:
+    task = worker.state.tasks[key]
+    worker.state.nbytes += size - (task.nbytes or 0)
+    task.nbytes = size
 
 
 class ReconcilingCluster(SpecCluster):
@@ -101,6 +150,9 @@ class ReconcilingCluster(SpecCluster):
 
     async def _close(self) -> None:
         await self.before_close()
+        if getattr(self.scheduler, "status", None) in (Status.closing, Status.closed):
+            # After client.shutdown(), SpecCluster would dial it until the connection timed out.
+            self.shutdown_scheduler = False
         await super()._close()  # type: ignore[no-untyped-call]
 
     def reconcile_soon(self) -> None:

@@ -15,8 +15,28 @@ class UnknownOptionError(OptionError, TypeError):
     """An unknown name. Also a TypeError, as for any unexpected keyword."""
 
 
+class TransportError(OptionError, TypeError):
+    """A UCX transport with another protocol. Also a TypeError, as in dask-cuda."""
+
+
 class LaunchError(RigError, RuntimeError):
     """Workers could not be started or kept running."""
+
+
+class DeviceMemoryError(MemoryError, RigError):
+    """A task, or its inputs, did not fit on the GPU. The library's own error is the cause."""
+
+
+class NoGpuError(RigError, RuntimeError):
+    """A device value reached a process that cannot hold it."""
+
+
+class DriverError(RigError, RuntimeError):
+    """The CUDA driver refused a call."""
+
+
+class LostValueError(RigError):
+    """A stored result can no longer be read."""
 
 
 class RigWarning(UserWarning):

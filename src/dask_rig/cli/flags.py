@@ -23,9 +23,7 @@ def worker_flags(without: Collection[str] = ()) -> Callable[[Command], Command]:
                 shown = {"True": "on", "False": "off"}.get(str(declaration.default))
                 help += f" Default: {shown or declaration.default}."
             settings: dict[str, Any] = {"help": help, "default": None}
-            if declaration.metavar is None:
-                flags = (f"{flags[0]}/--no-{flags[0][2:]}", *flags[1:])
-            else:
+            if declaration.metavar is not None:
                 settings.update(metavar=declaration.metavar, multiple=declaration.repeatable)
             command = click.option(*flags, name, **settings)(command)
         return command

@@ -9,6 +9,7 @@ from dask_rig.cli.flags import given_flags, worker_flags
 from dask_rig.cli.reporting import plain_reports
 from dask_rig.machine import probe
 from dask_rig.machine.description import example_names, load_machine
+from dask_rig.machine.packages import refuse_missing_packages
 from dask_rig.options import resolve
 from dask_rig.options.values import format_spans
 from dask_rig.planning import Plan, Slot, plan
@@ -31,6 +32,8 @@ def main(machine: str | None, as_json: bool, **flags: Any) -> None:
     with plain_reports():
         options = resolve(given_flags(flags))
         planned = plan(probe() if machine is None else load_machine(machine), options)
+        for slot in planned if machine is None else ():
+            refuse_missing_packages(slot.options, bool(slot.gpus))
     if as_json:
         click.echo(json.dumps({"workers": [slot.describe() for slot in planned]}, indent=2))
     else:
@@ -49,6 +52,7 @@ def _cells(slot: Slot) -> dict[str, str]:
         "Worker": str(slot.name),
         "GPU": f"{','.join(gpu.label for gpu in slot.gpus)} {models}".strip(),
         "GPU limit": device_limit if slot.gpus else "",
+        "RMM pool": readable(slot.rmm_pool_size) if slot.rmm_pool_size else "",
         "CPUs": format_spans(slot.cpus),
         "Threads": str(slot.nthreads),
         "Memory": readable(slot.memory_limit) if slot.memory_limit else "no limit",
@@ -67,7 +71,7 @@ def _print_table(planned: Plan) -> None:
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:
-        is_number = column in ("GPU limit", "Threads", "Memory")
+        is_number = column in ("GPU limit", "RMM pool", "Threads", "Memory")
         table.add_column(column, justify="right" if is_number else "left", overflow="fold")
     for row in rows:
         # As Text, so that brackets in a name are not read as markup.

@@ -40,7 +40,8 @@ def main(
         options["dashboard_address"] = dashboard_address
     # As under `python SCRIPT`, so that workers can import the modules beside it.
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signum, lambda got, _: sys.exit(128 + got))
     with plain_reports():
         prestart.start_spare()
         from dask_rig.deploy.local import LocalRigCluster
@@ -56,7 +57,13 @@ def main(
 
 
 def _client_environ(address: str, options: Options) -> dict[str, str]:
+    import dask.config
+
+    # The preload lets the script scatter device arrays.
+    preloads = [*dask.config.get("distributed.client.preload"), "dask_rig.store"]
     environ = {"DASK_SCHEDULER_ADDRESS": address}
+    if not dask.config.get("distributed.client.preload-argv"):
+        environ["DASK_DISTRIBUTED__CLIENT__PRELOAD"] = repr(preloads)
     if options.tls_ca_file and options.tls_cert and options.tls_key:
         environ["DASK_DISTRIBUTED__COMM__TLS__CA_FILE"] = options.tls_ca_file
         environ["DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT"] = options.tls_cert

@@ -35,6 +35,7 @@ class RigWorker:
         self, scheduler: Any = None, *, asynchronous: bool | None = None, **options: Any
     ) -> None:
         self.nannies: list[RigNanny] = []
+        self._was_abandoned = False
         self._runner: LoopRunner | None = None
         self._starting: asyncio.Future[None] | None = None
         try:
@@ -72,7 +73,7 @@ class RigWorker:
         from dask_rig.launch.launcher import Launcher
 
         for slot in self.rig_plan:
-            network.refuse_unusable(slot.options)
+            network.refuse_unusable(slot)
         self._security = network.security_of(options)
         if options.scheduler_file:
             address = network.read_scheduler_file(options.scheduler_file)
@@ -125,11 +126,17 @@ class RigWorker:
             if self._launcher.is_closed:
                 raise LaunchError("these workers were closed; make new ones")
             self._starting = asyncio.ensure_future(self._launch())
-        await self._starting
+        try:
+            await self._starting
+        except asyncio.CancelledError:
+            if self._was_abandoned:
+                raise LaunchError("the workers were closed before they had started") from None
+            raise
         return self
 
     async def _abandon_start(self) -> None:
         if self._starting is not None and not self._starting.done():
+            self._was_abandoned = True
             self._starting.cancel()
             await asyncio.wait([self._starting])
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import numbers
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -71,7 +72,7 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
         try:
             self.options, self.rig_plan = prepare(given, defaults, self._check, scalable=True)
             for slot in self.rig_plan:
-                network.refuse_unusable(slot.options)
+                network.refuse_unusable(slot)
             security = network.security_of(self.options)
             scheduler = {
                 **_scheduler_options(self.options, security, dashboard_address),
@@ -102,8 +103,10 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
                 security=security,
                 scheduler_sync_interval=scheduler_sync_interval,
             )
-        except BaseException:
+        except BaseException as error:
             self.abandon_start()
+            if isinstance(error, RuntimeError) and not isinstance(error, RigError):
+                raise _scheduler_error(error, scheduler_port) from error
             raise
 
     def _check(self, machine: Machine, options: Options) -> None:
@@ -138,7 +141,7 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
             n = max(n, math.ceil(parse_bytes(memory) / like.memory_limit))
         if cores is not None:
             n = max(n, math.ceil(cores / like.nthreads))
-        self._make_room_for(n)
+        n = self._make_room_for(n)
         if not self.is_adaptive:
             self._failures.clear()
         # A worker that the scheduler has just retired still has its nanny for a moment.
@@ -155,9 +158,12 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
         known = self.scheduler.workers.get(nanny.last_address)
         return known is not None and known.status in (Status.running, Status.paused)
 
-    def _make_room_for(self, n: int) -> None:
-        if not isinstance(n, int) or n < 0:
-            raise OptionError(f"cannot scale to {n!r} workers; give a whole number, 0 or more")
+    def _make_room_for(self, wanted: Any) -> int:
+        if not isinstance(wanted, numbers.Integral) or wanted < 0:
+            raise OptionError(f"cannot scale to {wanted!r} workers; give a whole number, 0 or more")
+        n = int(wanted)
+        if n and self._launcher.is_closed:
+            raise LaunchError("cannot scale a cluster that is closed; start a new one")
         if n > len(self._slots) and not self._is_cpu_only:
             raise OptionError(
                 f"cannot scale to {n}: this cluster has room for "
@@ -178,6 +184,7 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
             )
         while len(self._slots) < n:
             self._slots.append(another_like(self._slots[0], len(self._slots)))
+        return n
 
     def new_worker_spec(self) -> dict[Name, dict[str, Any]]:
         slot = next(self._free_slots())
@@ -185,6 +192,7 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
 
     def adapt(self, *args: Any, **kwargs: Any) -> Adaptive:
         """As for any cluster, but by default never beyond what this host has room for."""
+        kwargs = {key: value for key, value in kwargs.items() if value is not None}
         room = len(self._slots)
         if self._is_cpu_only:
             fitting = max(room, self.machine.cores // self._slots[0].nthreads)
@@ -230,7 +238,9 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
             await self._launcher.departures.leave(leaving, "scale-down", finish_tasks=False)
         missing = [slot for slot in self.slots if slot.name not in self.workers]
         if self._has_launched:
-            await asyncio.gather(*map(self._add_worker, missing))
+            # Not awaited, so that a slow start holds up no later scaling.
+            for slot in missing:
+                self._add_worker(slot)
             return
         self._has_launched = True
         try:
@@ -247,17 +257,28 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
         self._launcher.in_background(self._free_slot_after(nanny))
         return nanny
 
-    async def _add_worker(self, slot: Slot) -> None:
+    def _add_worker(self, slot: Slot) -> None:
         """After the launch, one worker's failure leaves the others running."""
-        try:
-            await self._launcher.start_one(self._make_nanny(slot))
-        except RigError as error:
+
+        async def start(nanny: RigNanny) -> None:
+            try:
+                await self._launcher.start_one(nanny)
+            except RigError as error:
+                if not nanny.is_dismissed:
+                    give_up(error)
+
+        def give_up(error: RigError) -> None:
             self.worker_spec.pop(slot.name, None)
             if not self._launcher.is_closed:
                 self._failures[slot.name] = error
                 self._launcher.report(
                     "worker-given-up", str(error), logging.ERROR, worker=slot.name
                 )
+
+        try:
+            self._launcher.in_background(start(self._make_nanny(slot)))
+        except RigError as error:
+            give_up(error)
 
     async def _free_slot_after(self, nanny: RigNanny) -> None:
         """Once a worker has been retired or given up, `scale` can fill its slot again."""
@@ -278,6 +299,17 @@ def _spec(slot: Slot) -> dict[str, Any]:
     """SpecCluster reads the threads and memory, to adapt by cores or by memory."""
     options = {"slot": slot, "nthreads": slot.nthreads, "memory_limit": slot.memory_limit or 1}
     return {"cls": RigNanny, "options": options}
+
+
+def _scheduler_error(error: BaseException, port: int) -> LaunchError:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    mend = (
+        f"; choose another scheduler_port than {port}"
+        if isinstance(error, OSError) and port
+        else ""
+    )
+    return LaunchError(f"the scheduler failed to start: {error}{mend}")
 
 
 def _make_scheduler(**options: Any) -> Scheduler:

@@ -9,6 +9,7 @@ from typing import Any
 
 from dask_rig.errors import OptionError, RigWarning
 from dask_rig.machine import Machine, probe
+from dask_rig.machine.packages import refuse_missing_packages
 from dask_rig.options import Options, resolve
 from dask_rig.planning import Plan, plan
 
@@ -32,6 +33,8 @@ def prepare(
     machine = probe()
     check(machine, options)
     planned = plan(machine, options, scalable=scalable)
+    for slot in (*planned.slots, *planned.spare):
+        refuse_missing_packages(slot.options, bool(slot.gpus))
     for note in planned.notes:
         logger.info("%s", note)
     for warning in planned.warnings:

@@ -91,5 +91,5 @@ class Departures:
             names = ", ".join(str(nanny.name) for nanny in nannies if nanny.process in running)
             text = f"results held only by {names} may be lost: {trouble}"
             self._launcher.report("drain-incomplete", text)
-        closing = min(_MOST_CLOSING_SECONDS, deadline - time.monotonic())
+        closing = min(_MOST_CLOSING_SECONDS, (deadline - time.monotonic()) / 2)
         await asyncio.gather(*(process.kill(closing, reason) for process in running))

@@ -31,16 +31,22 @@ async def hand_over(
             asyncio.timeout(timeout),
             rpc(scheduler_address, connection_args=connection_args) as scheduler,
         ):
-            remaining, has_peers = await _survey(scheduler, addresses)
-            if has_peers and patience:
+            remaining, peers = await _survey(scheduler, addresses)
+            if peers and patience:
                 await asyncio.gather(
                     scheduler.retire_workers(workers=remaining, remove=False),
                     _wait_idle(leaving, patience),
                 )
-            while remaining and has_peers:
+            while remaining and peers:
+                able = [peer for peer, status in peers.items() if status == "running"]
                 await scheduler.retire_workers(workers=remaining, remove=True)
-                remaining, has_peers = await _survey(scheduler, addresses)
-                if remaining and has_peers:
+                remaining, peers = await _survey(scheduler, addresses)
+                if remaining and able and all(peers.get(peer) == "running" for peer in able):
+                    # Dask moves nothing off a worker that holds an actor.
+                    for address in remaining:
+                        await _copy_results(address, able, connection_args)
+                    break
+                if remaining and peers:
                     # The others are paused for want of memory, which may pass.
                     await asyncio.sleep(_RETRY_SECONDS)
             for address in remaining:
@@ -55,12 +61,24 @@ async def hand_over(
     return None
 
 
-async def _survey(scheduler: Any, addresses: Sequence[str | None]) -> tuple[list[str], bool]:
-    """Those that the scheduler still lists, and whether any other worker could take data."""
+async def _survey(
+    scheduler: Any, addresses: Sequence[str | None]
+) -> tuple[list[str], dict[str, str]]:
+    """Those that the scheduler still lists, and the others that could take data."""
     workers = (await scheduler.identity(n_workers=-1))["workers"]
-    staying = (info for address, info in workers.items() if address not in addresses)
-    has_peers = any(info["status"] in ("running", "paused") for info in staying)
-    return [address for address in workers if address in addresses], has_peers
+    staying = {at: info["status"] for at, info in workers.items() if at not in addresses}
+    peers = {at: status for at, status in staying.items() if status in ("running", "paused")}
+    return [address for address in workers if address in addresses], peers
+
+
+async def _copy_results(source: str, peers: list[str], connection_args: dict[str, Any]) -> None:
+    async with rpc(source, connection_args=connection_args) as leaving:
+        keys = await leaving.keys()
+    for number, peer in enumerate(peers[: len(keys)]):
+        async with rpc(peer, connection_args=connection_args) as receiver:
+            await receiver.gather(who_has={key: [source] for key in keys[number :: len(peers)]})
+    # Let the receivers' reports reach the scheduler before the source is removed.
+    await asyncio.sleep(_RETRY_SECONDS)
 
 
 async def _wait_idle(leaving: Sequence[WorkerProcess], timeout: float) -> None:

@@ -13,6 +13,7 @@ import dask.config
 from distributed import Nanny, Security, rpc
 from distributed.versions import get_versions
 
+import dask_rig.store  # noqa: F401  So that this program can scatter device arrays.
 from dask_rig.errors import LaunchError, RigError
 from dask_rig.launch import fork_safety, network, orders, pid_file, prestart
 from dask_rig.launch.departures import Departures
@@ -20,9 +21,10 @@ from dask_rig.launch.nanny import RigNanny
 from dask_rig.launch.templates import Recipe, Template, TemplatePool
 from dask_rig.options import Options
 from dask_rig.planning import Slot
+from dask_rig.worker.ucx import start_ucx
 
 EVENT_TOPIC = "dask-rig"
-_EVENT_SECONDS = 2.0
+_EVENT_SECONDS, _LAST_EVENTS_SECONDS = 10.0, 0.3
 _DESCRIPTORS_PER_WORKER = 16
 _STOCK_NANNY = ("distributed.Nanny", "dask.distributed.Nanny", "distributed.nanny.Nanny")
 
@@ -43,13 +45,15 @@ class Launcher:
         self._nannies: set[RigNanny] = set()
         self._background: set[asyncio.Task[None]] = set()
         self._events: set[asyncio.Task[None]] = set()
-        self.is_closed = self.has_finished = False
+        self.is_closed = self.has_finished = self._has_lost_scheduler = False
 
     def warm_up(self, slots: Sequence[Slot]) -> None:
         """Set the templates importing while the caller waits for its scheduler."""
         pid_file.write(self.options.pid_file)
         for slot in slots:
             self.template_for(slot, orders.full_environ(orders.nanny_environ(slot)))
+        if self.options.uses_ucx:
+            start_ucx(self.options, has_gpu=False)
         # Slow the first time, when the scheduler would call it with a worker waiting.
         get_versions()
 
@@ -119,6 +123,8 @@ class Launcher:
         try:
             await nanny
         except Exception as error:
+            if self.is_closed or nanny.is_dismissed:
+                raise LaunchError(f"worker {nanny.name} was closed before it had started") from None
             failure = nanny.failure or _launch_error(nanny.slot, error.__cause__ or error)
             raise failure from failure.__cause__
 
@@ -134,8 +140,16 @@ class Launcher:
         await asyncio.gather(*(nanny.close(timeout, reason) for nanny in nannies))
         await self.templates.close()
         pid_file.remove(self.options.pid_file, os.getpid())
-        await asyncio.gather(*self._events, *self._background, return_exceptions=True)
+        if pending := self._events | self._background:
+            await asyncio.wait(pending, timeout=_LAST_EVENTS_SECONDS)
+        for task in self._events:
+            task.cancel()
         self.has_finished = True
+
+    def note_scheduler_gone(self) -> None:
+        if not self._has_lost_scheduler and not self.is_closed:
+            logger.warning("lost the scheduler at %s; the workers stop", self._scheduler_address)
+        self._has_lost_scheduler = True
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

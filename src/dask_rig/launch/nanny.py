@@ -40,6 +40,7 @@ class RigNanny(Nanny):
         self.failure: RigError | None = None
         #: The address of the latest worker that got as far as running.
         self.last_address: str | None = None
+        self.is_dismissed = False
         self._launcher = launcher
         self._restarting_plugins: tuple[Hashable, ...] = ()
         self._mask_by_uuid = False
@@ -55,7 +56,13 @@ class RigNanny(Nanny):
     def is_finished(self) -> bool:
         return self.status in (Status.closed, Status.failed)
 
+    def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
+        if reason.endswith("scheduler-connection-broken"):
+            self._launcher.note_scheduler_gone()
+        super().close_gracefully(reason)
+
     def forbid_restart(self, reason: str) -> None:
+        self.is_dismissed = True
         if self.status in (Status.init, Status.running):
             self.close_gracefully(reason)
 
@@ -100,6 +107,9 @@ class RigNanny(Nanny):
         if self.status == Status.closing:
             await self.finished()  # type: ignore[no-untyped-call]
         if self.is_finished:
+            # A start that was overtaken by the first close may have begun listening since.
+            for listener in self.listeners:
+                listener.stop()
             return "OK"
         try:
             return await super().close(timeout, reason)

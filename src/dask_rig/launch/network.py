@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.util
 import json
 from typing import Any
 
@@ -13,8 +14,9 @@ from distributed.comm.addressing import get_address_host, get_address_host_port,
 from distributed.comm.registry import get_backend
 from distributed.utils import get_ip
 
-from dask_rig.errors import LaunchError, OptionError
+from dask_rig.errors import LaunchError, OptionError, TransportError
 from dask_rig.options import Options
+from dask_rig.options.declarations import UCX_TRANSPORTS
 from dask_rig.planning import Slot
 
 _TLS_ROLES = ("client", "scheduler", "worker")
@@ -47,17 +49,21 @@ def connection_args(security: Security, options: Options) -> dict[str, Any]:
     return arguments
 
 
-def refuse_unusable(options: Options) -> None:
+def refuse_unusable(slot: Slot) -> None:
     """Settings that can be seen to fail on this host before anything starts."""
-    if options.interface and options.interface not in (known := psutil.net_if_addrs()):
-        raise OptionError(
-            f"this host has no interface {options.interface!r}; choose from {', '.join(known)}"
-        )
-    if options.protocol:
+    options = slot.options
+    for name in filter(None, (options.interface, slot.interface)):
+        if name not in (known := psutil.net_if_addrs()):
+            raise OptionError(
+                f"this host has no interface {name!r}; choose from {', '.join(known)}"
+            )
+    if options.protocol and not options.uses_ucx:
         try:
             get_backend(options.protocol.removesuffix("://"))
         except ValueError:
-            raise OptionError(f"unknown protocol {options.protocol!r}; use tcp or tls") from None
+            raise OptionError(
+                f"unknown protocol {options.protocol!r}; use tcp, tls or ucx"
+            ) from None
     for name in ("listen_address", "contact_address"):
         if address := getattr(options, name):
             _split(address, name, strict=True)
@@ -77,6 +83,10 @@ def full_scheduler_address(address: str, security: Security, options: Options) -
     if "://" not in address:
         default = "tls" if security.require_encryption else parse_address(address)[0]
         address = f"{(options.protocol or default).removesuffix('://')}://{address}"
+    if address.startswith("ucx") and not importlib.util.find_spec("distributed_ucxx"):
+        raise OptionError(f"{address} needs distributed-ucxx-cu13 (or -cu12); install it")
+    if any(getattr(options, name) for name in UCX_TRANSPORTS) and not address.startswith("ucx"):
+        raise TransportError(f"UCX transports need a scheduler at ucx://, not {address}")
     _split(address, "scheduler address")
     if security.require_encryption and address.startswith(("tcp://", "ws://")):
         raise OptionError(f"TLS was asked for, but the scheduler is at {address}; use tls://")
@@ -126,14 +136,16 @@ def listening_arguments(slot: Slot, scheduler_address: str) -> dict[str, Any]:
     if options.listen_address:
         host, port = _split(options.listen_address, "listen_address")
         worker_ports = (port,)
-    elif not host and not options.interface:
+    elif slot.interface:
+        host = None
+    elif not host:
         # Said outright, or the worker's dashboard would listen on every interface.
         host = get_ip(get_address_host(scheduler_address))
     if host and host.count(":") > 1 and "[" not in host and "://" not in host:
         host = f"[{host}]"
     return {
         "host": host,
-        "interface": options.interface,
+        "interface": None if options.listen_address else slot.interface,
         "protocol": options.protocol and options.protocol.removesuffix("://"),
         "contact_address": options.contact_address or options.listen_address,
         "worker_port": list(worker_ports) or 0,

@@ -13,6 +13,8 @@ from distributed import Nanny
 from dask_rig.errors import OptionError
 from dask_rig.launch import prestart
 from dask_rig.launch.worker_process import Order
+from dask_rig.options import Options
+from dask_rig.options.conflicts import TLS_FILES
 from dask_rig.planning import Slot
 from dask_rig.worker.current import SLOT_VARIABLE
 
@@ -96,12 +98,18 @@ def order_for(nanny: Nanny, slot: Slot, lifetime: float | None, by_uuid: bool) -
             "config": _pickled(nanny.config, "Dask's config"),
             "arguments": _pickled((nanny.Worker, arguments), "the worker's class or arguments"),
             "own_env": slot.env,
-            "pre_import": options.pre_import or (),
-            "create_cuda_context": options.create_cuda_context,
+            "options": _plain(options, nanny.scheduler_addr),
             "lifetime": lifetime,
-            "silence_logs": options.silence_logs,
         },
     )
+
+
+def _plain(options: Options, scheduler_address: str) -> Options:
+    """Without the user's own objects, which may be unpickled only after the mask is set."""
+    objects = ("workers", "worker_class", "data", "config", "worker_kwargs", "security")
+    dropped: dict[str, Any] = dict.fromkeys((*objects, *TLS_FILES, "ucx_net_devices"))
+    protocol = options.protocol or scheduler_address.partition("://")[0]
+    return dataclasses.replace(options, protocol=protocol, **dropped)
 
 
 def _pickled(value: Any, what: str) -> bytes:

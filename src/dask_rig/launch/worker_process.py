@@ -56,7 +56,7 @@ class WorkerProcess:
         self._running_since: float | None = None
         self._failure: Message | None = None
         self._broken: tuple[str, bool] | None = None
-        self._timed_out = False
+        self._timed_out = self._has_closed = False
 
     def is_alive(self) -> bool:
         return self.pid is not None
@@ -177,6 +177,8 @@ class WorkerProcess:
                 keeper.send("limit", limit=order.memory_ceiling)
             elif message["op"] == "failed":
                 self._failure = message
+            elif message["op"] == "closed":
+                self._has_closed = True
             elif message["op"] == "idle":
                 self.idle.set()
             elif message["op"] == "broken":
@@ -219,7 +221,7 @@ class WorkerProcess:
         how = "lost its keeper" if report.get("keeper_died") else describe_exit(report["code"])
         if self._running_since is None:
             return f"{how} while starting"
-        return None if report.get("code") == 0 else how
+        return None if self._has_closed else how
 
 
 def _start_error(text: str, failure: Message) -> LaunchError:

@@ -168,5 +168,6 @@ _MACHINE_FIELDS: _Parsers = {
     "driver_problem": values.text,
     "mask": values.device_mask,
     "device_order": values.text,
+    "infiniband": _mapping_of(str, values.text),
     "mps": values.boolean,
 }

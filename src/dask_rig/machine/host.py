@@ -31,5 +31,6 @@ def probe() -> Machine:
         driver_problem=found.problem,
         mask=os.environ.get("CUDA_VISIBLE_DEVICES"),
         device_order=os.environ.get("CUDA_DEVICE_ORDER"),
+        infiniband={p.parts[-4]: p.name for p in root.glob("sys/class/infiniband/*/device/net/*")},
         mps=nvidia.mps_is_running(),
     )

@@ -67,6 +67,8 @@ class Machine:
     #: The inherited CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER.
     mask: str | None = None
     device_order: str | None = None
+    #: The network interface of each InfiniBand adapter that has one.
+    infiniband: Mapping[str, str] = field(default_factory=dict)
     #: Whether an MPS daemon stands between processes and GPUs.
     mps: bool = False
 

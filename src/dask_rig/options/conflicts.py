@@ -1,7 +1,7 @@
 """Combinations of options that no machine could satisfy."""
 
-from dask_rig.errors import OptionError
-from dask_rig.options.declarations import Options
+from dask_rig.errors import OptionError, TransportError
+from dask_rig.options.declarations import UCX_TRANSPORTS, Options
 
 _EXCLUSIVE = [
     ("host", "interface"),
@@ -12,13 +12,18 @@ _EXCLUSIVE = [
     ("workers", "workers_per_gpu"),
     ("workers", "gpus_per_worker"),
     ("security", "tls_cert"),
+    ("rmm_async", "rmm_managed_memory"),
+    ("enable_nvlink", "rmm_managed_memory"),
+    ("jit_unspill", "data"),
+    ("shared_filesystem", "data"),
 ]
-_TLS_FILES = ("tls_ca_file", "tls_cert", "tls_key")
+TLS_FILES = ("tls_ca_file", "tls_cert", "tls_key")
 
 
 def refuse_conflicts(options: Options) -> None:
     def given(name: str) -> bool:
-        return getattr(options, name) not in (None, "", (), False)
+        value = getattr(options, name)
+        return bool(value) or isinstance(value, dict)
 
     for one, other in _EXCLUSIVE:
         if given(one) and given(other):
@@ -27,8 +32,17 @@ def refuse_conflicts(options: Options) -> None:
         raise OptionError("workers_per_gpu and gpus_per_worker are opposites; give only one")
     if given("contact_address") and not given("listen_address"):
         raise OptionError("contact_address needs listen_address; give both")
-    missing = [name for name in _TLS_FILES if not given(name)]
-    if 0 < len(missing) < len(_TLS_FILES):
+    if given("rmm_release_threshold") and not options.rmm_async:
+        raise OptionError("rmm_release_threshold needs rmm_async; give both")
+    if given("rmm_maximum_pool_size") and not (given("rmm_pool_size") or options.rmm_async):
+        raise OptionError("rmm_maximum_pool_size needs rmm_pool_size or rmm_async; give one")
+    for name in (*UCX_TRANSPORTS, "ucx_net_devices"):
+        if given(name) and options.protocol and not options.uses_ucx:
+            raise TransportError(f"{name} needs protocol='ucx', not {options.protocol!r}; drop one")
+    if options.uses_ucx and (given("tls_cert") or options.security is True):
+        raise OptionError("UCX has no encryption; drop the TLS options, or use protocol='tls'")
+    missing = [name for name in TLS_FILES if not given(name)]
+    if 0 < len(missing) < len(TLS_FILES):
         raise OptionError(
             f"TLS needs all three of --tls-ca-file, --tls-cert and --tls-key; add "
             f"{' and '.join('--' + name.replace('_', '-') for name in missing)} "

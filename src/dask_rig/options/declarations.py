@@ -9,6 +9,8 @@ from dask_rig.errors import OptionError
 from dask_rig.options import values
 from dask_rig.options.values import MAX_WORKERS, GpuChoice, Size
 
+UCX_TRANSPORTS = ("enable_tcp_over_ucx", "enable_infiniband", "enable_nvlink", "enable_rdmacm")
+
 
 @dataclass(frozen=True)
 class Declaration:
@@ -76,11 +78,10 @@ class Options:
         'Unlike workers, each with its own overrides: [{"gpus": [0]}, {"gpus": "none"}].',
         metavar="JSON",
     )
-    visibility: Literal["own", "all"] = option(
+    visibility: Literal["own", "all"] | None = option(
         values.one_of("own", "all"),
         "Whether a worker sees only its own GPUs, or all chosen GPUs with its own first. "
-        "The two CUDA classes default to all.",
-        default="own",
+        "Default: own, but all with NVLink and for the two CUDA classes.",
         metavar="own|all",
         per_worker=True,
     )
@@ -147,6 +148,98 @@ class Options:
         values.path,
         "Where scratch folders go. Default: Dask's temporary-directory.",
         metavar="DIR",
+        per_worker=True,
+    )
+
+    # Spilling
+    retry_on_oom: bool = option(
+        values.boolean,
+        "Run a task once more, after spilling, if it runs out of GPU memory. "
+        "This repeats its side effects.",
+        default=False,
+        per_worker=True,
+    )
+    jit_unspill: bool = option(
+        values.boolean,
+        "Give tasks handles that bring a spilled array back only when it is touched.",
+        default=False,
+        flags=("--enable-jit-unspill/--disable-jit-unspill",),
+    )
+    shared_filesystem: bool = option(
+        values.boolean,
+        "Pass results that are on disk between workers by file. They must all see each "
+        "other's local_directory.",
+        default=False,
+    )
+    pinned_memory_limit: Size = option(
+        values.size,
+        "Pinned host memory that a GPU worker may keep spilled results in: a size, or a part "
+        "of its memory_limit.",
+        default="25%",
+        metavar="SIZE",
+        per_worker=True,
+        none_is_off=True,
+    )
+    log_spilling: bool = option(
+        values.boolean,
+        "Log each move between device, host and disk.",
+        default=False,
+        per_worker=True,
+    )
+
+    # Allocators
+    rmm_pool_size: Size = option(
+        values.size,
+        "Give each GPU worker an RMM pool: a size, or a part of its share of its card.",
+        metavar="SIZE",
+        per_worker=True,
+    )
+    rmm_maximum_pool_size: Size = option(
+        values.size, "How far that pool, or rmm_async, may grow.", metavar="SIZE", per_worker=True
+    )
+    rmm_managed_memory: bool = option(
+        values.boolean, "Have RMM allocate CUDA managed memory.", default=False, per_worker=True
+    )
+    rmm_async: bool = option(
+        values.boolean, "Have RMM use CUDA's stream-ordered pool.", default=False, per_worker=True
+    )
+    rmm_release_threshold: Size = option(
+        values.size,
+        "How much unused memory rmm_async keeps from the driver.",
+        metavar="SIZE",
+        per_worker=True,
+    )
+    rmm_allocator_external_lib_list: tuple[str, ...] | None = option(
+        values.libraries,
+        "Libraries that should allocate through RMM: cupy, torch or both.",
+        metavar="NAMES",
+        flags=("--set-rmm-allocator-for-libs",),
+        repeatable=True,
+        per_worker=True,
+    )
+    rmm_log_directory: str | None = option(
+        values.path,
+        "Write each worker's RMM allocations to a file here.",
+        metavar="DIR",
+        per_worker=True,
+    )
+    rmm_track_allocations: bool = option(
+        values.boolean,
+        "Count RMM's allocations, for Dask's dashboard.",
+        default=False,
+        per_worker=True,
+    )
+    enable_cudf_spill: bool = option(
+        values.boolean,
+        "Let cuDF spill its own buffers, in place of the store.",
+        default=False,
+        per_worker=True,
+    )
+    cudf_spill_stats: int = option(
+        values.whole_number(0, 9),
+        "The level of cuDF's spilling statistics.",
+        default=0,
+        metavar="N",
         per_worker=True,
     )
 
@@ -228,7 +321,20 @@ class Options:
         per_worker=True,
     )
     protocol: str | None = option(
-        values.text, "tcp or tls. Default: the scheduler's.", metavar="NAME"
+        values.text, "tcp, tls or ucx. Default: the scheduler's.", metavar="NAME"
+    )
+    enable_tcp_over_ucx: bool | None = option(values.boolean, "Use UCX, over TCP.")
+    enable_infiniband: bool | None = option(values.boolean, "Use UCX, with InfiniBand.")
+    enable_nvlink: bool | None = option(values.boolean, "Use UCX, with NVLink between GPUs.")
+    enable_rdmacm: bool | None = option(values.boolean, "Have UCX connect through RDMACM.")
+    ucx_net_devices: Any = option(
+        values.net_devices,
+        "The network device for UCX, which also picks the worker's interface: a name, a "
+        "function of the GPU's index, or auto to leave it to UCX.",
+        metavar="NAME",
+        aliases=("net_devices",),
+        flags=("--net-devices",),
+        per_worker=True,
     )
     worker_port: tuple[int, ...] | None = option(
         values.ports,
@@ -342,6 +448,10 @@ class Options:
         values.path, "A file that holds the launcher's process id while it runs.", metavar="FILE"
     )
 
+    @property
+    def uses_ucx(self) -> bool:
+        return (self.protocol or "").startswith("ucx")
+
     def __post_init__(self) -> None:
         for name, declaration in DECLARATIONS.items():
             value = getattr(self, name)
@@ -352,7 +462,10 @@ class Options:
             try:
                 object.__setattr__(self, name, declaration.parse(value))
             except ValueError as error:
-                raise OptionError(f"bad {name} {str(value)[:80]!r}: {error}") from None
+                shown = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+                raise OptionError(f"bad {name} {shown[:80]!r}: {error}") from None
+        if self.protocol is None and any(getattr(self, name) for name in UCX_TRANSPORTS):
+            object.__setattr__(self, "protocol", "ucx")
 
 
 DECLARATIONS: dict[str, Declaration] = {
@@ -361,6 +474,11 @@ DECLARATIONS: dict[str, Declaration] = {
 
 
 def flags_of(name: str) -> tuple[str, ...]:
-    """An option's command-line spellings, its own first."""
-    others = DECLARATIONS[name].flags
-    return () if others is None else ("--" + name.replace("_", "-"), *others)
+    """An option's command-line spellings, its own first. A switch's are "--on/--off"."""
+    declaration, own = DECLARATIONS[name], name.replace("_", "-")
+    if declaration.flags is None:
+        return ()
+    if declaration.metavar is None:
+        off = own.replace("enable-", "disable-") if own.startswith("enable-") else f"no-{own}"
+        own = f"{own}/--{off}"
+    return f"--{own}", *declaration.flags

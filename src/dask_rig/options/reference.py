@@ -14,9 +14,7 @@ def table() -> str:
         "| --- | --- | --- | --- | --- |",
     ]
     for name, declaration in DECLARATIONS.items():
-        flags = list(flags_of(name))
-        if flags and declaration.metavar is None:
-            flags.append(f"--no-{flags[0][2:]}")
+        flags = [flag for pair in flags_of(name) for flag in pair.split("/")]
         cells = [
             ", ".join(f"`{spelling}`" for spelling in (name, *declaration.aliases)),
             ", ".join(f"`{flag}`" for flag in flags),

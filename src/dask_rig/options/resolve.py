@@ -18,6 +18,8 @@ _CANONICAL = {
     for spelling in (name, *declaration.aliases)
 }
 
+_DASK_CUDA_KEYS = {"jit_unspill": "jit-unspill", "shared_filesystem": "jit-unspill-shared-fs"}
+
 # Parameters of distributed.Worker that the launcher fills in itself.
 _RESERVED = {"self", "scheduler_ip", "scheduler_port", "http_prefix", "handlers"}
 
@@ -116,6 +118,9 @@ def _from_config() -> dict[str, Any]:
             f"{CONFIG_VERSION}; upgrade dask-rig"
         )
     known, unknown = _by_canonical_name(section)
+    for name, key in _DASK_CUDA_KEYS.items():
+        if (value := dask.config.get(key, None)) is not None:
+            known.setdefault(name, value)
     for key in unknown:
         close = str(nearest(key, _CANONICAL)).replace("_", "-")
         raise UnknownOptionError(

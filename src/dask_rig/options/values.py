@@ -145,6 +145,20 @@ def device_memory(value: Any) -> Size:
     return named.get(str(value).strip().lower()) or size(value)
 
 
+def libraries(value: Any) -> tuple[str, ...]:
+    names = (name for entry in _entries(value) for name in _entries(entry))
+    return tuple(dict.fromkeys(map(one_of("cupy", "torch"), names)))
+
+
+def net_devices(value: Any) -> str | Callable[[int], str] | None:
+    """None for "auto", which leaves the choice to UCX."""
+    if callable(value):
+        return value  # type: ignore[no-any-return]
+    if not (name := text(value).strip()):
+        raise ValueError("expected a device's name such as mlx5_0:1, a function, or auto")
+    return None if _is_auto(name) else name
+
+
 def duration(value: Any) -> float:
     """Seconds."""
     from dask.utils import parse_timedelta

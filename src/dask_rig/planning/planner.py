@@ -10,7 +10,7 @@ from dask_rig.machine import Gpu, Machine
 from dask_rig.options import Options
 from dask_rig.options.resolve import from_keywords
 from dask_rig.options.values import MAX_WORKERS
-from dask_rig.planning import identities, shares
+from dask_rig.planning import gpu_memory, identities, shares
 from dask_rig.planning.devices import Devices, labels
 from dask_rig.planning.records import Plan, Remarks, Slot, counted
 from dask_rig.planning.seating import Seat, cpu_worker_count, seat_workers
@@ -60,6 +60,11 @@ def plan(
         seen = _seen_by(seat, seating.chosen)
         sharing = sharers[seat.gpus[0]] if seat.gpus else 1
         offered = {"GPU": len(seat.gpus)} if seat.gpus else {}
+        ucx_env, ucx_interface = gpu_memory.net_device(seat, machine)
+        caps = gpu_memory.sharing_caps(seat, sharing)
+        host_share = memory_limit or machine.usable_memory // len(seats)
+        if seat.gpus:
+            gpu_memory.remark_on_allocators(seat.options, remarks)
         slots.append(
             Slot(
                 name=name,
@@ -69,7 +74,10 @@ def plan(
                 memory_limit=memory_limit,
                 device_memory_limit=shares.device_memory_limit(seat, sharing, remarks),
                 resources={**offered, **(seat.options.resources or {})},
-                env={**(seat.options.env or {}), **devices.environment(seen)},
+                env={**caps, **ucx_env, **(seat.options.env or {}), **devices.environment(seen)},
+                pinned_memory_limit=gpu_memory.pinned_memory_limit(seat, host_share),
+                **gpu_memory.rmm_sizes(seat, sharing),
+                interface=ucx_interface or seat.options.interface,
                 sharers=sharing,
                 visible_uuids=tuple(gpu.uuid for gpu in seen),
                 worker_ports=worker_ports or _whole_range(seat.options.worker_port),
@@ -102,7 +110,8 @@ def _whole_range(ports: tuple[int, ...] | None) -> tuple[int, ...]:
 
 
 def _seen_by(seat: Seat, chosen: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
-    if not seat.gpus or seat.options.visibility == "own" or seat.gpus[0].is_slice:
+    visibility = seat.options.visibility or ("all" if seat.options.enable_nvlink else "own")
+    if not seat.gpus or visibility == "own" or seat.gpus[0].is_slice:
         return seat.gpus
     start = chosen.index(seat.gpus[0])
     others = (gpu for gpu in chosen[start:] + chosen[:start] if not gpu.is_slice)

@@ -30,6 +30,13 @@ class Slot:
     sharers: int = 1
     #: The UUIDs of the GPUs in its mask, in order.
     visible_uuids: tuple[str, ...] = ()
+    #: Bytes, or None where there is no such pool.
+    pinned_memory_limit: int | None = None
+    rmm_pool_size: int | None = None
+    rmm_maximum_pool_size: int | None = None
+    rmm_release_threshold: int | None = None
+    #: The network interface to listen on, if one was chosen.
+    interface: str | None = None
     #: Ports to choose from. Empty means any.
     worker_ports: tuple[int, ...] = ()
     nanny_ports: tuple[int, ...] = ()

@@ -16,6 +16,7 @@ class Inheritance:
     argv: list[str]
     directory: str | None
     cpus: tuple[int, ...]
+    umask: int | None
 
     @classmethod
     def of_this_process(cls, environ: dict[str, str], cpus: tuple[int, ...]) -> "Inheritance":
@@ -23,7 +24,10 @@ class Inheritance:
             directory = os.getcwd()
         except FileNotFoundError:
             directory = None
-        return cls(environ, list(map(str, sys.path)), list(sys.argv), directory, cpus)
+        # os.umask can only be read by changing it, which other threads would see.
+        with open("/proc/self/status") as status:
+            umask = next((int(line[6:], 8) for line in status if line.startswith("Umask:")), None)
+        return cls(environ, list(map(str, sys.path)), list(sys.argv), directory, cpus, umask)
 
     def adopt(self, set_by_imports: dict[str, str]) -> None:
         os.environ.clear()
@@ -32,6 +36,8 @@ class Inheritance:
         sys.argv[:] = self.argv
         if self.directory is not None:
             os.chdir(self.directory)
+        if self.umask is not None:
+            os.umask(self.umask)
         # The grant may have shrunk since it was probed; then we stay where we are.
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, self.cpus)

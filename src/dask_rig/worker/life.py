@@ -1,8 +1,8 @@
 """A worker process from its first instruction to its exit.
 
 In order: take on the launcher's state, read its Dask config, create the CUDA context,
-run `pre_import`, and only then unpickle the worker's class and arguments. So user
-code never runs before the worker's mask and CPUs are set.
+set up the allocators, start UCX, run `pre_import`, and only then unpickle the worker's
+class and arguments. So user code never runs before the worker's mask and CPUs are set.
 """
 
 import asyncio
@@ -26,16 +26,23 @@ import dask.config
 import psutil
 from distributed import Status, Worker
 from distributed.config import get_loop_factory
-from distributed.utils import import_term
 
+from dask_rig import distributed_internals
 from dask_rig.errors import OptionError
+from dask_rig.options import Options
+from dask_rig.store import wire
 from dask_rig.worker import channel, metrics, script_pickling
+from dask_rig.worker.allocators import set_up_allocators
 from dask_rig.worker.board import Board
 from dask_rig.worker.context import CudaContext, WrongDeviceError
 from dask_rig.worker.current import here
 from dask_rig.worker.inheritance import renew_random_state
 from dask_rig.worker.logs import set_up_logs
+from dask_rig.worker.store_mixin import StoreMixin
+from dask_rig.worker.store_setup import store_argument
 from dask_rig.worker.tasks import TaskGuard
+from dask_rig.worker.ucx import start_ucx
+from dask_rig.worker.worker_class import compose
 
 EXIT_HANDLER_SECONDS = 1.0
 _POLL_SECONDS = 0.05
@@ -58,12 +65,17 @@ def _run(launcher: socket.socket, board: Board, order: Mapping[str, Any]) -> int
     try:
         dask.config.config.update(pickle.loads(order["config"]))
         dask.config.update(dask.config.config, dask.config.collect_env(order["own_env"]))
-        slot = here()
-        set_up_logs(slot.name, order["silence_logs"])
+        slot, options = here(), order["options"]
+        set_up_logs(slot.name, options.silence_logs, options.log_spilling)
         script_pickling.install_in_worker()
-        context = CudaContext(slot.gpus) if slot.gpus and order["create_cuda_context"] else None
+        context = CudaContext(slot.gpus) if slot.gpus and options.create_cuda_context else None
         metrics.watch_gpu(slot.gpus[0] if slot.gpus else None)
-        for module in order["pre_import"]:
+        wire.landing.is_worker = True
+        if slot.gpus:
+            set_up_allocators(slot, options)
+        if options.uses_ucx:
+            start_ucx(options, bool(slot.gpus))
+        for module in options.pre_import or ():
             importlib.import_module(module)
         worker_class, arguments = pickle.loads(order["arguments"])
         # Not asyncio.run, whose SIGINT handler the tasks' forked children would inherit.
@@ -72,15 +84,18 @@ def _run(launcher: socket.socket, board: Board, order: Mapping[str, Any]) -> int
     except BaseException as error:
         channel.send(launcher, "failed", **_describe_failure(error))
         return 1
-    life = _Life(board, context, order["lifetime"])
+    life = _Life(board, context, options, order["lifetime"])
     return loop.run_until_complete(life.run(launcher, worker_class, arguments))
 
 
 class _Life:
     """Runs the Dask worker, and follows the launcher's instructions."""
 
-    def __init__(self, board: Board, context: CudaContext | None, lifetime: float | None) -> None:
+    def __init__(
+        self, board: Board, context: CudaContext | None, options: Options, lifetime: float | None
+    ) -> None:
         self._board = board
+        self._options = options
         self._lifetime = lifetime
         self._guard = TaskGuard(board, context, self._on_broken_context)
         self._errands: list[asyncio.Future[Any]] = []
@@ -100,13 +115,18 @@ class _Life:
         self._errands.append(asyncio.ensure_future(self._obey()))
         await worker.finished()
         self._guard.stop()
+        self._launcher.send("closed")
         return 0
 
     def _build(self, worker_class: Any, arguments: dict[str, Any]) -> Worker:
-        if isinstance(worker_class, str):
-            worker_class = import_term(worker_class)
-        worker: Worker = worker_class(**arguments)
-        self._board.record_scratch(worker.local_directory)
+        with_store = bool(here().gpus) and arguments.get("data") is None
+        if with_store:
+            arguments["data"] = store_argument(here(), self._options)
+        worker: Worker = compose(worker_class, self._board, with_store)(**arguments)
+        if isinstance(worker, StoreMixin):
+            worker.attach_store(self._options, self._guard)
+        # So that get_logs() has our lines too.
+        logging.getLogger("dask_rig").addHandler(distributed_internals.log_history(worker))
         _check_preload_arguments(worker, arguments.get("preload_argv"))
         # The launcher keeps the time, so that siblings can leave together.
         worker.lifetime = self._lifetime

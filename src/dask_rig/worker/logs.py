@@ -8,7 +8,7 @@ import dask.config
 _FORMAT_KEY = "distributed.admin.log-format"
 
 
-def set_up_logs(name: object, lowest_level: Any) -> None:
+def set_up_logs(name: object, lowest_level: Any, log_spilling: bool) -> None:
     """Handlers from a logging config of the user's own keep their formats."""
     plain = dask.config.get(_FORMAT_KEY)
     label = str(name).replace("%", "%%")
@@ -19,6 +19,11 @@ def set_up_logs(name: object, lowest_level: Any) -> None:
     # distributed's own silencing ends as the worker closes, before its last lines.
     for handler in logging.getLogger("distributed").handlers if lowest_level else ():
         handler.setLevel(lowest_level.upper() if isinstance(lowest_level, str) else lowest_level)
+
+    ours = logging.StreamHandler()
+    ours.setFormatter(logging.Formatter(labelled))
+    logging.getLogger("dask_rig").addHandler(ours)
+    logging.getLogger("dask_rig.store").setLevel(logging.INFO if log_spilling else logging.NOTSET)
 
     section = dask.config.get("distributed")
     own_setup = any(

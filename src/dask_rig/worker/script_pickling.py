@@ -18,13 +18,17 @@ import multiprocessing.util
 import pickle
 import sys
 import types
+import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import cloudpickle
 
-# Private to cloudpickle; tests/test_children.py covers both.
+from dask_rig.worker.import_hooks import when_imported
+
+# Private to cloudpickle; tests/test_children.py covers these and _make_function.
 _is_importable = cloudpickle.cloudpickle._should_pickle_by_reference
 _known_classes = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID
 
@@ -39,8 +43,28 @@ class _State:
     namespace: Namespace | None = vars(sys.modules["__main__"])
 
 
+#: The script's functions in a worker, and in its fork those that now forward to a copy.
+_arrived: "weakref.WeakSet[types.FunctionType]" = weakref.WeakSet()
+_redirected: dict[types.FunctionType, Callable[[], types.FunctionType]] = {}
+
+
 def install_in_worker() -> None:
     _State.namespace = None
+    make = cloudpickle.cloudpickle._make_function
+
+    @functools.wraps(make)
+    def make_and_note(code: Any, namespace: Namespace, *rest: Any) -> Any:
+        function = make(code, namespace, *rest)
+        if _is_script(namespace):
+            _arrived.add(function)
+        return function
+
+    cloudpickle.cloudpickle._make_function = make_and_note
+
+    def teach_joblib() -> None:
+        sys.modules["joblib.pool"].CustomizablePickler.reducer_override = _by_value
+
+    when_imported("joblib.pool", teach_joblib)
 
 
 def _is_script(namespace: Namespace) -> bool:
@@ -75,6 +99,8 @@ class _ScriptPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._sparingly = sparingly
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.FunctionType) and obj in _redirected:
+            obj = _redirected[obj]()
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented or len(reduced) != 6:
             return reduced
@@ -149,11 +175,11 @@ def _choose_namespace(_: object) -> None:
     candidates = itertools.chain((f.__globals__ for f in given), filter(_is_script, frames))
     if _State.namespace is None:
         _State.namespace = next(candidates, {"__name__": "__main__"})
-    # Inherited classes have methods from whichever task brought them last.
-    for cls in list(_known_classes.values()):
-        for name, attribute in list(vars(cls).items()):
-            if (moved := _moved(attribute, _State.namespace)) is not attribute:
-                type.__setattr__(cls, name, moved)
+    # Python 3.13 warns when a generator's code is swapped for a plain function's.
+    with warnings.catch_warnings(action="ignore"):
+        for function in {*_arrived, *given}:
+            if function.__globals__ is not _State.namespace and function not in _redirected:
+                _redirect(function, _State.namespace)
 
 
 def _frames() -> Iterator[types.FrameType]:
@@ -180,25 +206,45 @@ def _script_functions_near(root: Any) -> Iterator[types.FunctionType]:
         level = following
 
 
-def _moved(obj: Any, namespace: Namespace) -> Any:
-    """A script function, or a method made of some, rebuilt on the shared namespace."""
-    if isinstance(obj, staticmethod | classmethod):
-        inner = _moved(obj.__func__, namespace)
-        return obj if inner is obj.__func__ else type(obj)(inner)
-    if type(obj) is property:
-        parts = [obj.fget, obj.fset, obj.fdel]
-        moved = [_moved(part, namespace) for part in parts]
-        return obj if moved == parts else property(moved[0], moved[1], moved[2], obj.__doc__)
-    if not isinstance(obj, types.FunctionType) or obj.__globals__ is namespace:
-        return obj
-    if not _is_script(obj.__globals__):
-        return obj
-    added = {k: v for k, v in obj.__globals__.items() if k not in namespace}
-    namespace.update(added)
-    namespace.update({k: _moved(v, namespace) for k, v in added.items()})
-    copy = types.FunctionType(obj.__code__, namespace, None, obj.__defaults__, obj.__closure__)
-    copy.__kwdefaults__ = obj.__kwdefaults__
-    return functools.update_wrapper(copy, obj)
+def _redirect(function: types.FunctionType, namespace: Namespace) -> None:
+    """Make an inherited function that came with another task run in the shared namespace.
+
+    Its globals cannot be changed, and anything may refer to it, so its code is swapped
+    for a call to a copy. They join the namespace only if it is ever called.
+    """
+    copy = types.FunctionType(function.__code__, namespace, None, None, function.__closure__)
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__"):
+        setattr(copy, name, getattr(function, name))
+    vars(copy).update(vars(function))
+    own_globals = function.__globals__
+
+    @functools.cache
+    def joined() -> types.FunctionType:
+        namespace.update({k: v for k, v in own_globals.items() if k not in namespace})
+        return copy
+
+    code = _forwarding_code(len(function.__closure__ or ()))
+    constants = tuple(joined if constant == "joined" else constant for constant in code.co_consts)
+    function.__code__ = code.replace(co_consts=constants)
+    vars(function).setdefault("__wrapped__", copy)
+    _redirected[function] = joined
+
+
+@functools.cache
+def _forwarding_code(cells: int) -> types.CodeType:
+    """A function's code must have as many free variables as the function has cells."""
+    names = "".join(f"c{n}, " for n in range(cells))
+    made: Namespace = {}
+    exec(
+        f"def outer({names}):\n"
+        f"    def forward(*args, **kwargs):\n"
+        f"        joined, _ = 'joined', lambda: ({names})\n"
+        f"        return joined()(*args, **kwargs)\n"
+        f"    return forward",
+        made,
+    )
+    code: types.CodeType = made["outer"](*range(cells)).__code__
+    return code
 
 
 ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign,assignment]

@@ -1,5 +1,6 @@
 """What surrounds each call in a worker's task threads."""
 
+import contextvars
 import functools
 import threading
 from collections.abc import Callable
@@ -15,6 +16,11 @@ from dask_rig.worker.board import Board
 from dask_rig.worker.context import CudaContext
 
 IDLE_CHECK_SECONDS = 1.0
+
+#: Set this to a list around `Worker.execute`, and it gets the exception that the task raises.
+caught: contextvars.ContextVar[list[BaseException] | None] = contextvars.ContextVar(
+    "caught", default=None
+)
 
 
 class TaskGuard:
@@ -42,30 +48,46 @@ class TaskGuard:
         self._stopped.set()
 
     def _guard(self, executor: Any) -> None:
-        vars(executor)["submit"] = functools.partial(executor.submit, self._call)
+        submit = functools.partial(executor.submit, self._call)
+        vars(executor)["submit"] = lambda *args, **kwargs: submit(caught.get(), *args, **kwargs)
 
-    def _call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self,
+        errors: list[BaseException] | None,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         is_task = distributed_internals.runs_a_task(function)
-        if self._is_broken() and is_task:
+        if self.is_broken() and is_task:
             return distributed_internals.rescheduled_outcome()
         with self._lock:
             self._board.running_tasks += 1
+        is_fatal = False
         try:
             outcome = function(*args, **kwargs)
-            failed = is_task and distributed_internals.task_failed(outcome)
+            error = distributed_internals.error_in(outcome) if is_task else None
+            if error is None:
+                return outcome
             # A task that broke the context gets its error, or it would break every worker.
-            if failed and self._is_broken() and self._gpu_is_lost():
+            if self.is_broken() and self._gpu_is_lost():
                 return distributed_internals.rescheduled_outcome()
+            if errors is not None:
+                errors.append(error)
             return outcome
+        except (SystemExit, KeyboardInterrupt):
+            is_fatal = is_task  # It ends the worker, which should be seen to die busy.
+            raise
         finally:
             with self._lock:
-                self._board.running_tasks -= 1
+                self._board.running_tasks -= not is_fatal
 
     def _watch(self) -> None:
-        while not self._stopped.wait(IDLE_CHECK_SECONDS) and not self._is_broken():
+        while not self._stopped.wait(IDLE_CHECK_SECONDS) and not self.is_broken():
             pass
 
-    def _is_broken(self) -> bool:
+    def is_broken(self) -> bool:
         if self._context is not None and not self._broken:
             error = self._context.fatal_error()
             with self._lock:

@@ -1,0 +1,28 @@
+"""Whether this host has the packages that some options need."""
+
+import importlib.util
+
+from dask_rig.errors import OptionError
+from dask_rig.options import DECLARATIONS, Options
+
+_INSTALL = {
+    "rmm": "rmm-cu13 (or -cu12)",
+    "cudf": "cudf-cu13 (or -cu12)",
+    "cupy": "cupy-cuda13x (or cuda12x)",
+    "distributed_ucxx": "distributed-ucxx-cu13 (or -cu12)",
+}
+
+
+def refuse_missing_packages(options: Options, has_gpu: bool) -> None:
+    needs = {"protocol='ucx'": "distributed_ucxx"} if options.uses_ucx else {}
+    for name in DECLARATIONS if has_gpu else ():
+        if getattr(options, name) and ("cudf" in name or name.startswith("rmm_")):
+            needs[name] = "cudf" if "cudf" in name else "rmm"
+    for library in (options.rmm_allocator_external_lib_list or ()) if has_gpu else ():
+        needs[f"RMM for {library}"] = library
+    for wish, module in needs.items():
+        if importlib.util.find_spec(module) is None:
+            raise OptionError(
+                f"{wish} needs {module}, which is not installed; install "
+                f"{_INSTALL.get(module, module)}, or drop the option"
+            )

@@ -1,0 +1,138 @@
+"""What the store needs to know about an array library."""
+
+import abc
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from dask_rig.errors import NoGpuError
+
+
+class Span(NamedTuple):
+    """A run of device memory."""
+
+    pointer: int
+    size: int
+    #: Whatever keeps that memory alive.
+    owner: Any = None
+    #: The CUDA ordinal.
+    device: int = 0
+
+
+class Placed(NamedTuple):
+    """Where a span's bytes are now: `size` of them, `offset` bytes into `buffer`."""
+
+    buffer: Any
+    offset: int
+    size: int
+
+
+class Adapter(abc.ABC):
+    """Takes one library's values apart into device memory and a description, and back.
+
+    The store does all the copying. An adapter is pickled along with the values that
+    it describes, so it should hold no state.
+    """
+
+    #: The library's module. The adapter is ignored until that is imported.
+    package: str | None = None
+    #: Whether freed memory stays taken until `release_cache`, even for the library itself.
+    frees_lazily = False
+    #: Whether distributed can send these values over UCX without leaving the device.
+    has_cuda_serializer = False
+
+    @abc.abstractmethod
+    def handles(self, cls: type) -> bool:
+        """Whether values of this class may hold device memory."""
+
+    @abc.abstractmethod
+    def take_apart(self, value: Any) -> tuple[Any, Sequence[Span]]:
+        """A picklable description, and the memory to save. Spans may overlap."""
+
+    @abc.abstractmethod
+    def allocate(self, size: int, device: int) -> Span:
+        """New device memory, whose `owner` becomes a `Placed.buffer`."""
+
+    @abc.abstractmethod
+    def put_together(self, description: Any, parts: Sequence[Placed]) -> Any:
+        """The value again, with one part for each of its spans."""
+
+    def on_host(self, description: Any, parts: Sequence[Placed]) -> Any:
+        """A stand-in for a process with no GPU. The buffers are bytearrays."""
+        raise NoGpuError(
+            f"a {self.package or type(self).__name__} value arrived in a process that has no "
+            "GPU; convert it to a host value on the worker first, or keep its tasks on GPU "
+            "workers with resources={'GPU': 1}"
+        )
+
+    def is_on_device(self, value: Any) -> bool:
+        """False for a value of a handled class that is not itself to be taken apart."""
+        return True
+
+    def contents(self, value: Any) -> Iterable[Any]:
+        """For such a value, what to search for device values."""
+        return ()
+
+    def allocations(self, value: Any) -> Iterable[Span]:
+        """The memory that it keeps alive, which for a view is its whole buffer."""
+        return self.take_apart(value)[1]
+
+    def release_cache(self) -> None:
+        """Give memory that the library holds, but does not use, back to the driver."""
+        return
+
+    def hook_allocator(self, make_room: Callable[[int], bool]) -> None:
+        """Have a failed allocation call `make_room(size)`, and try again while it is true."""
+        return
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        """For errors whose names and texts do not already say so."""
+        return False
+
+    @property
+    def is_active(self) -> bool:
+        return self.package is None or self.package in sys.modules
+
+
+def is_named(cls: type, package: str, *names: str) -> bool:
+    """Whether it is, or derives from, one of a package's classes. Imports nothing."""
+    return any(
+        base.__name__ in names and str(base.__module__).partition(".")[0] == package
+        for base in cls.__mro__
+    )
+
+
+class Layout(NamedTuple):
+    """A strided array. Its span is saved as it lies, which needs no kernel and no memory."""
+
+    shape: tuple[int, ...]
+    #: In bytes.
+    strides: tuple[int, ...]
+    itemsize: int
+    dtype: Any
+
+    @property
+    def lead(self) -> int:
+        """How far into its span the first element is; negative strides reach backwards."""
+        reaches = ((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else -sum(reach for reach in reaches if reach < 0)
+
+    @property
+    def extent(self) -> int:
+        reaches = ((n - 1) * abs(s) for n, s in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else sum(reaches) + self.itemsize
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether, like one column of a matrix, it is worth gathering before it is saved."""
+        return self.lead > 0 or self.extent > 2 * math.prod(self.shape) * self.itemsize
+
+    def span(self, first_element: int, owner: Any, device: int = 0) -> Span:
+        return Span(first_element - self.lead, self.extent, owner, device)
+
+    def as_numpy(self, part: Placed) -> Any:
+        import numpy
+
+        offset = part.offset + self.lead
+        return numpy.ndarray(self.shape, self.dtype, part.buffer, offset, self.strides)

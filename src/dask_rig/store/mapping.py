@@ -1,0 +1,296 @@
+"""The mapping that a GPU worker keeps its results in."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import logging
+import os
+import pickle
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, MutableMapping
+from typing import Any, NamedTuple
+
+import cloudpickle
+from distributed.spill import SpilledSize
+
+from dask_rig.store import wire
+from dask_rig.store.disk import Disk, File
+from dask_rig.store.handles import Cell, Handle, Skeleton, split
+from dask_rig.store.ledger import Entry
+from dask_rig.store.packing import Packed
+from dask_rig.store.tiers import RETRY_SECONDS, Limits, Tiers
+
+logger = logging.getLogger("dask_rig.store")
+
+#: What `store[key]` gives instead of loading, while a transfer is being answered.
+substitutes: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
+    "substitutes", default=None
+)
+
+
+class Sized(NamedTuple):
+    """A packed value or a file from another worker, with the size that Dask knows it by."""
+
+    form: Any
+    size: int | None
+
+
+class _Record(NamedTuple):
+    entry: Entry
+    #: Under `jit_unspill`, the entry holds a Skeleton, and these fill its holes.
+    cells: list[Cell] | None = None
+
+
+class Store(MutableMapping[Hashable, Any]):
+    """Values across device, host and disk, the least recently used leaving first.
+
+    Setting, deleting and `in` never wait for a copy: a thread of the store's own brings
+    the tiers back within their limits. Getting a spilled value does wait.
+    """
+
+    def __init__(
+        self,
+        worker_local_directory: str,
+        limits: Limits,
+        *,
+        compression: str | None = None,
+        jit_unspill: bool = False,
+        log_spilling: bool = False,
+    ) -> None:
+        disk = Disk(os.path.join(worker_local_directory, "storage"), compression)
+        self.tiers = Tiers(limits, disk, log_spilling)
+        #: Says whether the process as a whole still uses too much host memory.
+        self.is_under_pressure: Callable[[], bool] = lambda: False
+        self._jit_unspill = jit_unspill
+        self._records: dict[Hashable, _Record] = {}
+        # SimpleQueue, because finalisers put to it, at any point in any thread.
+        self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._queued: set[Callable[[], object]] = set()
+        self._thread: threading.Thread | None = None
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(list(self._records))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._records
+
+    def __setitem__(self, key: Hashable, value: Any) -> None:
+        record = self._record_of(key, value)
+        with self.tiers.ledger.lock:
+            replaced, self._records[key] = self._records.get(key), record
+        if replaced is not None:
+            self._drop(replaced.entry)
+        self.settle_soon()
+
+    def __getitem__(self, key: Hashable) -> Any:
+        if (ready := substitutes.get()) and key in ready:
+            return ready[key]
+        entry, cells = self._records[key]
+        value = self.tiers.load(entry)
+        self.settle_soon()
+        return value if cells is None else value([Handle(cell) for cell in cells])
+
+    def __delitem__(self, key: Hashable) -> None:
+        self._drop(self._records.pop(key).entry)
+
+    def clear(self) -> None:
+        for key in self:
+            del self[key]
+
+    def close(self) -> None:
+        self._chores.put(None)
+
+    def _record_of(self, key: Hashable, value: Any) -> _Record:
+        value, size = value if isinstance(value, Sized) else (value, None)
+        parts: list[Any] = []
+        if isinstance(value, wire.Bundle):
+            value, parts = value.assemble, value.parts
+        elif self._jit_unspill and not isinstance(value, File | Packed):
+            with contextlib.suppress(RecursionError):  # It contains itself; keep it whole.
+                skeleton, parts = split(value)
+                value = skeleton if parts else value
+        if not parts:
+            return _Record(self.tiers.add(key, value, size))
+        assert isinstance(value, Skeleton)
+        cells = [
+            part if isinstance(part, Cell) else self._new_cell(f"{key}[{n}]", part, facts)
+            for n, (part, facts) in enumerate(zip(parts, value.facts, strict=True))
+        ]
+        return _Record(self.tiers.add(key, value), cells)
+
+    def _new_cell(self, label: str, value: Any, facts: dict[str, Any]) -> Cell:
+        entry = self.tiers.add(label, value)
+        cell = Cell(functools.partial(self.tiers.load, entry), entry, facts)
+        self._start_thread()
+        weakref.finalize(
+            cell, self._chores.put, functools.partial(self._drop, entry)
+        ).atexit = False
+        return cell
+
+    def _drop(self, entry: Entry) -> None:
+        if file := self.tiers.drop(entry):
+            self._later(functools.partial(self.tiers.disk.remove, file))
+
+    # For the worker
+
+    @contextlib.contextmanager
+    def holding(self, keys: Iterable[Hashable]) -> Iterator[dict[Hashable, Entry]]:
+        """Keep these values from being evicted. Gives those that have yet to be loaded."""
+        entries = {key: self._records[key].entry for key in keys if key in self._records}
+        for entry in entries.values():
+            self.tiers.pin(entry)
+        try:
+            yield {key: entry for key, entry in entries.items() if entry.footprint is None}
+        finally:
+            for entry in entries.values():
+                self.tiers.unpin(entry)
+            self.settle_soon()
+
+    def error_for(self, key: Hashable) -> Exception | None:
+        """Why a task cannot be given this value, if it is known to be gone."""
+        record = self._records.get(key)
+        value = record and record.entry.value
+        return value.error if type(value) is wire.Unusable else None
+
+    def is_plain(self, key: Hashable, device_is_plain: bool = False) -> bool:
+        """Whether Dask can send it as it is, with no copy to wait for."""
+        entry, cells = self._records[key]
+        if cells is not None or entry.footprint is None:
+            return False
+        return all(device_is_plain and a.has_cuda_serializer for a in entry.footprint.adapters)
+
+    def outgoing(self, key: Hashable) -> Any:
+        """The form to send. Nothing is brought back to the device for it."""
+        entry, cells = self._records[key]
+        if cells is None:
+            return self.tiers.outgoing(entry)
+        parts = [self.tiers.host_form(cell.entry) for cell in cells]
+        return wire.Bundle(self.tiers.load(entry), parts)
+
+    def offer_files(self, key: Hashable) -> dict[str, Any] | None:
+        """For `adopt_files` on another worker, if the value is on disk alone."""
+        entry, cells = self._records.get(key) or (None, None)
+        entries = [entry] if cells is None else [cell.entry for cell in cells]
+        files = [each.file if each and each.is_only_on_disk else None for each in entries]
+        if entry is None or None in files:
+            return None
+        skeleton = cells and cloudpickle.dumps(self.tiers.load(entry))
+        return {"files": [tuple(file or ()) for file in files], "skeleton": skeleton}
+
+    def adopt_files(self, offer: dict[str, Any]) -> Any:
+        """A value to set a key to. Raises OSError if the files cannot be had."""
+        theirs = [File(*file) for file in offer["files"]]
+        if self.tiers.ledger.disk + sum(file.size for file in theirs) > self.tiers.limits.disk:
+            raise OSError("max-spill leaves no room for them")
+        with contextlib.ExitStack() as undo:
+            files = []
+            for file in theirs:
+                files.append(self.tiers.disk.adopt(file))
+                undo.callback(self.tiers.disk.remove, files[-1])
+            undo.pop_all()
+        return (
+            wire.Bundle(pickle.loads(offer["skeleton"]), files) if offer["skeleton"] else files[0]
+        )
+
+    def discard_files(self, adopted: Iterable[Any]) -> None:
+        for form in adopted:
+            for file in form.parts if isinstance(form, wire.Bundle) else [form]:
+                self._later(functools.partial(self.tiers.disk.remove, file))
+
+    def size_of(self, key: Hashable) -> int:
+        entry, cells = self._records[key]
+        return entry.size + sum(cell.entry.size for cell in cells or ())
+
+    def tier_of(self, key: Hashable) -> str:
+        """ "device", "host" or "disk": the highest that holds any of the value."""
+        entry, cells = self._records[key]
+        entries = [entry] if cells is None else [cell.entry for cell in cells]
+        if any(each.is_on_device for each in entries):
+            return "device"
+        return "disk" if all(each.is_only_on_disk for each in entries) else "host"
+
+    def usage(self) -> dict[str, int]:
+        """Bytes in each tier. A value that was brought back counts in more than one."""
+        ledger = self.tiers.ledger
+        with ledger.lock:
+            held = {"device": ledger.device, "host": ledger.host, "disk": ledger.disk}
+        return {**held, "pinned": self.tiers.copier.pool.size}
+
+    # What distributed looks for in a store that spills
+
+    @property
+    def fast(self) -> bool:
+        return bool(self.tiers.ledger.host_queue or self.tiers.copier.pool.idle_size)
+
+    @property
+    def slow(self) -> Collection[Entry]:
+        return self.tiers.ledger.only_on_disk
+
+    @property
+    def spilled_total(self) -> SpilledSize:
+        """Dask takes what is not "spilled" for host memory, so device bytes go here too."""
+        ledger = self.tiers.ledger
+        with ledger.lock:
+            return SpilledSize(max(0, ledger.total - ledger.host), ledger.disk)
+
+    @property
+    def cumulative_metrics(self) -> dict[tuple[str, str], float]:
+        with self.tiers.ledger.lock:
+            return dict(self.tiers.traffic)
+
+    def evict(self) -> int:
+        """Free some host memory. On an event loop this only starts that, and returns -1."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            before = self.tiers.ledger.host
+            freed = self.tiers.copier.pool.shrink(before + self.tiers.copier.pool.size)
+            moved = freed or self.tiers.evict_from_host()
+            return max(freed, before - self.tiers.ledger.host) if moved else -1
+        self._later(self._relieve_pressure)
+        return -1
+
+    def _relieve_pressure(self) -> None:
+        while self.evict() >= 0 and self.is_under_pressure():
+            pass
+
+    # The store's own thread
+
+    def settle_soon(self) -> None:
+        if not self.tiers.has_room_for(0):
+            self._later(self.tiers.settle)
+
+    def _later(self, chore: Callable[[], object]) -> None:
+        self._start_thread()
+        if chore not in self._queued:
+            self._queued.add(chore)
+            self._chores.put(chore)
+
+    def _start_thread(self) -> None:
+        with self.tiers.ledger.lock:
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._work, name="dask-rig-store", daemon=True
+                )
+                self._thread.start()
+
+    def _work(self) -> None:
+        while True:
+            try:
+                chore = self._chores.get(timeout=RETRY_SECONDS)
+            except queue.Empty:
+                self.settle_soon()  # A full disk may have room again.
+                continue
+            if chore is None:
+                return
+            self._queued.discard(chore)
+            try:
+                chore()
+            except Exception:
+                logger.exception("spilling failed; results stay where they are")

@@ -1,0 +1,30 @@
+"""Recognising that the GPU is full, whichever library says so."""
+
+import re
+from collections.abc import Iterator
+
+from dask_rig.store.finding import active_adapters
+
+# The driver, the runtime, CuPy, torch, RMM, JAX and the maths libraries, in that order.
+_SIGNS = re.compile(
+    r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|OutOfMemoryError"
+    r"|CUDA (error: )?out of memory|out_of_memory|RESOURCE_EXHAUSTED: Out of memory"
+    r"|STATUS_ALLOC_FAILED"
+)
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return any(
+        _SIGNS.search(f"{type(link).__name__} {link.args!r:.2000}")
+        or any(adapter.is_out_of_memory(link) for adapter in active_adapters())
+        for link in chain_of(error)
+    )

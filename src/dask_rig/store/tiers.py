@@ -1,0 +1,351 @@
+"""Moving values between device, host and disk.
+
+The one rule: a form is let go only when a lower one exists, so a failed move loses
+nothing. Methods that move bytes block, and belong off the event loop.
+"""
+
+import contextlib
+import gc
+import logging
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dask.utils import format_bytes
+from distributed.protocol.serialize import Serialized, deserialize
+
+from dask_rig.errors import DriverError, LostValueError
+from dask_rig.store import finding, wire
+from dask_rig.store.adapters.base import Adapter, Span
+from dask_rig.store.copying import Copier
+from dask_rig.store.disk import Disk, File
+from dask_rig.store.ledger import Entry, Ledger
+from dask_rig.store.out_of_memory import is_out_of_memory
+from dask_rig.store.packing import Packed, pack, unpack
+from dask_rig.store.pinned import ensure_context
+
+logger = logging.getLogger("dask_rig.store")
+
+RETRY_SECONDS = 1.0
+_COMPLAINT_SECONDS = 60.0
+_SAME_FAILURE_SECONDS = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """In bytes."""
+
+    device: float = math.inf
+    host: float = math.inf
+    disk: float = math.inf
+    pinned: int = 0
+    #: Whether device memory is the host's. Then `host` covers both.
+    unified: bool = False
+    #: How many of the visible GPUs are this worker's own.
+    gpus: int = 1
+
+
+class Tiers:
+    def __init__(self, limits: Limits, disk: Disk, log_moves: bool) -> None:
+        self.limits = limits
+        self.disk = disk
+        self.ledger = Ledger(limits.unified)
+        self.copier = Copier(limits.pinned)
+        #: Totals by activity and unit, as Dask's Prometheus route wants them.
+        self.traffic: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._log_moves = log_moves
+        # One eviction from a tier at a time. Neither is taken while holding the ledger's.
+        self._leaving_device = threading.Lock()
+        self._leaving_host = threading.Lock()
+        # Or two threads would each evict for the same excess.
+        self._settling = threading.Lock()
+        self._this_thread = threading.local()
+        self._retry_at = {"device": 0.0, "disk": 0.0}
+        self._complained_at = {"device": -math.inf, "disk": -math.inf}
+
+    def add(self, label: Any, value: Any, size: int | None = None) -> Entry:
+        """Takes a live value, a Packed one or a File. Never blocks."""
+        live = None if isinstance(value, Packed | File) else finding.footprint(value)
+        if live is not None:
+            size = live.host + live.device
+        entry = Entry(
+            label, size or (value.size if isinstance(value, File) else value.__sizeof__())
+        )
+        with self.ledger.editing(entry):
+            if live is not None:
+                entry.value, entry.footprint = value, live
+            elif isinstance(value, Packed):
+                entry.packed = value
+            else:
+                entry.file = value
+        return entry
+
+    def drop(self, entry: Entry) -> File | None:
+        """Returns its file, for the caller to remove. Never blocks."""
+        # Held until the lock is released: freeing device memory can wait on the GPU.
+        value = entry.value
+        with self.ledger.editing(entry):
+            file, entry.is_dropped = entry.file, True
+            entry.value = entry.footprint = entry.packed = entry.file = None
+        del value
+        return file
+
+    def pin(self, entry: Entry) -> None:
+        with self.ledger.lock:
+            entry.pins += 1
+            self.ledger.touch(entry)
+
+    def unpin(self, entry: Entry) -> None:
+        with self.ledger.lock:
+            entry.pins -= 1
+
+    @contextlib.contextmanager
+    def pinned(self, entry: Entry) -> Iterator[None]:
+        self.pin(entry)
+        try:
+            yield
+        finally:
+            self.unpin(entry)
+
+    # Up
+
+    def load(self, entry: Entry) -> Any:
+        """The live value. Raises LostValueError if its only form cannot be read."""
+        with self.pinned(entry):
+            with self.ledger.lock:
+                if entry.footprint is not None:
+                    return entry.value
+            with entry.loading:
+                return self._load(entry)
+
+    def _load(self, entry: Entry) -> Any:
+        with self.ledger.lock:
+            if entry.footprint is not None:
+                return entry.value
+        value = packed = self.host_form(entry)
+        if isinstance(packed, Packed):
+            self.settle(incoming=packed.device_size)
+            with self._move(entry, "host-to-device", packed.device_size):
+                value = unpack(packed, self.copier, self.allocate)
+        live = finding.footprint(value)
+        with self.ledger.editing(entry):
+            if not entry.is_dropped:
+                entry.value, entry.footprint = value, live
+                # With a file to fall back on, a host copy would only take up room.
+                if entry.file is not None or self.limits.unified:
+                    entry.packed = None
+        return value
+
+    def host_form(self, entry: Entry) -> Any:
+        """A Packed for a device value, else the value itself. Nothing changes tier."""
+        form = self.outgoing(entry)
+        if not isinstance(form, Serialized):
+            return form
+        reset = wire.stay_packed.set(True)
+        try:
+            return deserialize(form.header, form.frames)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise LostValueError(f"{entry.label} could not be read back: {error!r}") from error
+        finally:
+            wire.stay_packed.reset(reset)
+
+    def outgoing(self, entry: Entry) -> Any:
+        """The form that is cheapest to send."""
+        with self.pinned(entry):
+            with self.ledger.lock:
+                value, packed, file = entry.value, entry.packed, entry.file
+                is_live, is_on_device = entry.footprint is not None, entry.is_on_device
+            try:
+                if packed is not None:
+                    return packed
+                if is_on_device:
+                    return self._pack(entry, value)
+                if is_live:
+                    return value
+                if file is None:
+                    raise LostValueError(f"{entry.label} was deleted")
+                with self._move(entry, "disk-read", file.size):
+                    return self.disk.read(file)
+            except MemoryError:
+                raise
+            except Exception as error:
+                if is_live and not isinstance(error, DriverError):
+                    return value  # It cannot be pickled, which Dask will report.
+                raise LostValueError(f"{entry.label} could not be read: {error}") from error
+
+    def allocate(self, adapter: Adapter, size: int, device: int) -> Span:
+        while True:
+            try:
+                return adapter.allocate(size, device if device < self.limits.gpus else 0)
+            except Exception as error:
+                if not (is_out_of_memory(error) and self.make_room(size)):
+                    raise
+
+    # Down
+
+    def has_room_for(self, incoming: int) -> bool:
+        """Whether every tier would be within its limit with that much more on the device."""
+        limits = self.limits
+        host_use = self._host_use + (incoming if limits.unified else 0)
+        return self.ledger.device + incoming <= limits.device and host_use <= limits.host
+
+    @property
+    def _host_use(self) -> int:
+        return self.ledger.host + self.copier.pool.idle_size
+
+    def settle(self, incoming: int = 0) -> None:
+        """Evict until each tier is within its limit, or nothing more can leave it."""
+        ledger, limits = self.ledger, self.limits
+        on_host = incoming if limits.unified else 0
+        with self._settling:
+            while True:
+                # The host first, so that it never takes in more than one value too many.
+                while ledger.host + on_host > limits.host and self.evict_from_host():
+                    pass
+                if ledger.device + incoming <= limits.device or not self.evict_from_device():
+                    break
+        self.copier.pool.shrink(self._host_use - self.limits.host)
+
+    def make_room(self, size: float) -> bool:
+        """For an allocation that has failed. Whether it is worth trying again."""
+        if getattr(self._this_thread, "is_packing", False):
+            return False
+        before, freed_any = self.ledger.device, False
+        evict = self.evict_from_host if self.limits.unified else self.evict_from_device
+        while self.ledger.device and before - self.ledger.device < size and evict():
+            freed_any = True
+            self.settle()
+        # With nothing to evict, garbage or another library's cache may hold the card: try once.
+        last_size, failed_at = getattr(self._this_thread, "last_failure", (0, 0.0))
+        is_repeat = last_size == size and time.monotonic() - failed_at < _SAME_FAILURE_SECONDS
+        if not freed_any and not is_repeat:
+            gc.collect()
+        finding.release_caches()
+        self._this_thread.last_failure = (0 if freed_any else size, time.monotonic())
+        return freed_any or not is_repeat
+
+    def evict_from_device(self) -> bool:
+        """Whether there was a value to deal with, so that it is worth calling again."""
+        with self._leaving_device:
+            if (entry := self._next("device", self.ledger.device_queue)) is None:
+                return False
+            with self.ledger.lock:
+                value, live = entry.value, entry.footprint
+                is_saved = entry.packed is not None or entry.file is not None
+            if live is None:
+                return True
+            try:
+                ensure_context()
+                packed = None if is_saved else self._pack(entry, value)
+            except Exception as error:
+                return self._failed("device", entry, error)
+            with self.ledger.editing(entry):
+                entry.packed = None if entry.is_dropped else packed or entry.packed
+                if not entry.pins and (entry.packed is not None or entry.file is not None):
+                    entry.value = entry.footprint = None
+            if is_saved:
+                self._log(entry, "device-release", live.device)
+            del value
+            finding.release_caches(a for a in live.adapters if a.frees_lazily)
+            return True
+
+    def evict_from_host(self) -> bool:
+        with self._leaving_host:
+            if (entry := self._next("disk", self.ledger.host_queue)) is None:
+                return False
+            with self.ledger.editing(entry):
+                if entry.is_on_device and not self.limits.unified:
+                    entry.packed = None  # A spare copy: cheaper to make again than to write.
+                    return True
+                live, is_saved = entry.footprint, entry.file is not None or entry.is_dropped
+            try:
+                file = None if is_saved else self._write(entry)
+            except Exception as error:
+                return entry.is_dropped or self._failed("disk", entry, error)
+            value = entry.value
+            with self.ledger.editing(entry):
+                if not entry.is_dropped:
+                    entry.file, file = entry.file or file, None
+                    if not entry.pins and entry.file is not None:
+                        entry.value = entry.footprint = entry.packed = None
+            del value
+            if file is not None:
+                self.disk.remove(file)
+            finding.release_caches(live.adapters if live else ())
+            return True
+
+    def _next(self, tier: str, queue: Any) -> Entry | None:
+        return (
+            self.ledger.first_unpinned(queue) if time.monotonic() >= self._retry_at[tier] else None
+        )
+
+    def _pack(self, entry: Entry, value: Any) -> Packed:
+        self._this_thread.is_packing = True
+        try:
+            with self._move(entry, "device-to-host", entry.size):
+                return pack(value, self.copier, keep_pinned=not self.limits.unified)
+        finally:
+            self._this_thread.is_packing = False
+
+    def _write(self, entry: Entry) -> File:
+        with self.ledger.lock:
+            value, packed, is_on_device = entry.value, entry.packed, entry.is_on_device
+        form = packed or (self._pack(entry, value) if is_on_device else value)
+        while True:
+            started = time.monotonic()
+            try:
+                file = self.disk.write(form, self.limits.disk - self.ledger.disk)
+            except OSError:
+                if not self._remove_spare_files():
+                    raise
+            else:
+                self._log(entry, "disk-write", file.size, time.monotonic() - started)
+                return file
+
+    def _remove_spare_files(self) -> bool:
+        files = []
+        while entry := self.ledger.first_unpinned(self.ledger.spare_files):
+            with self.ledger.editing(entry):
+                if entry.file is not None and not entry.is_only_on_disk and not entry.pins:
+                    files.append(entry.file)
+                    entry.file = None
+        for file in files:
+            self.disk.remove(file)
+        return bool(files)
+
+    def _failed(self, tier: str, entry: Entry, error: Exception) -> bool:
+        """The value stays. If the fault is its own, others may still move."""
+        text = f"{type(error).__name__}: {error}"
+        if not isinstance(error, OSError | DriverError | MemoryError) and not is_out_of_memory(
+            error
+        ):
+            with self.ledger.editing(entry):
+                entry.is_stuck = True
+            logger.warning("%s cannot be spilled, and stays in memory: %s", entry.label, text[:300])
+            return True
+        now = time.monotonic()
+        self._retry_at[tier] = now + RETRY_SECONDS
+        if now - self._complained_at[tier] > _COMPLAINT_SECONDS:
+            self._complained_at[tier] = now
+            where = f"to {self.disk.folder}" if tier == "disk" else "from the GPU"
+            logger.warning("cannot spill %s, so results stay in memory: %s", where, text)
+        return False
+
+    @contextlib.contextmanager
+    def _move(self, entry: Entry, activity: str, size: int) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._log(entry, activity, size, time.monotonic() - started)
+
+    def _log(self, entry: Entry, activity: str, size: int, seconds: float = 0.0) -> None:
+        with self.ledger.lock:
+            for unit, amount in [("count", 1), ("bytes", size), ("seconds", seconds)]:
+                self.traffic[activity, unit] += amount
+        if self._log_moves:
+            logger.info("%s: %s, %s in %.3f s", activity, entry.label, format_bytes(size), seconds)

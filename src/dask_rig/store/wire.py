@@ -1,0 +1,179 @@
+"""Device values on Dask's wire, with no library needed but their own."""
+
+import contextlib
+import contextvars
+import copy
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+from dask.sizeof import sizeof
+from distributed.protocol.serialize import (
+    dask_deserialize,
+    dask_dumps,
+    dask_loads,
+    dask_serialize,
+    register_serialization_family,
+)
+from distributed.utils import ensure_memoryview
+
+from dask_rig.errors import NoGpuError, RigError
+from dask_rig.store.adapters.base import Adapter, Span
+from dask_rig.store.adapters.torch import teach_dask_sizes
+from dask_rig.store.copying import Copier, Piece
+from dask_rig.store.finding import device_values
+from dask_rig.store.packing import Allocate, Packed, pack, unpack, unpack_on_host
+from dask_rig.store.pinned import has_gpu
+
+#: While set, packed values arrive as they are, for the store to take without using the GPU.
+stay_packed: contextvars.ContextVar[bool] = contextvars.ContextVar("stay_packed", default=False)
+
+
+def _allocate_on_first_gpu(adapter: Adapter, size: int, device: int) -> Span:
+    return adapter.allocate(size, 0)
+
+
+@dataclass
+class Landing:
+    """How device values come and go in this process. A worker's store fills this in."""
+
+    copier: Copier = field(default_factory=Copier)
+    allocate: Allocate = _allocate_on_first_gpu
+    is_worker: bool = False
+
+
+landing = Landing()
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """A container whose device values were packed one by one, and how to reassemble it."""
+
+    assemble: Callable[[Sequence[Any]], Any]
+    parts: list[Any]
+
+    def __sizeof__(self) -> int:
+        return sum(map(sys.getsizeof, self.parts))
+
+
+class Unusable:
+    """Stands in for a value that a worker cannot have. Using it raises; passing it on works.
+
+    Raising on arrival instead would leave the task that needs it waiting for ever.
+    """
+
+    def __init__(self, error: RigError, packed: Packed | None = None) -> None:
+        self.error, self.packed = error, packed
+
+    def __sizeof__(self) -> int:
+        return sys.getsizeof(self.packed)
+
+    def __reduce__(self) -> Any:
+        return _arrive_unusable, (self.error,)
+
+    def _refuse(self, *_: Any) -> Any:
+        raise copy.copy(self.error)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._refuse()
+
+    __getitem__ = __len__ = __iter__ = __add__ = __mul__ = __call__ = _refuse
+
+
+def _arrive_unusable(error: RigError, packed: Packed | None = None) -> Unusable:
+    if not landing.is_worker:
+        raise error
+    return Unusable(error, packed)
+
+
+def land(packed: Packed) -> Any:
+    """The value on this process's GPU, or a host stand-in if it has none."""
+    try:
+        if has_gpu():
+            with contextlib.suppress(ImportError):
+                return unpack(packed, landing.copier, landing.allocate)
+        try:
+            return unpack_on_host(packed)
+        except ImportError as error:
+            raise NoGpuError(
+                f"a device value arrived that needs {error.name}; install it"
+            ) from error
+    except NoGpuError as error:
+        return _arrive_unusable(error, packed)
+
+
+def _packed_frames(packed: Packed) -> tuple[dict[str, Any], list[Any]]:
+    header = {
+        "writeable": [not buffer.readonly for buffer in packed.buffers],
+        "pieces": [len(pieces) for pieces in packed.copies],
+    }
+    views = [piece.view for pieces in packed.copies for piece in pieces]
+    return header, [cloudpickle.dumps(packed.blueprint), *packed.buffers, *views]
+
+
+def _packed_from(header: dict[str, Any], frames: Sequence[Any]) -> Packed:
+    views = map(ensure_memoryview, frames[1:])
+    buffers = [
+        memoryview(bytearray(view)) if writeable and view.readonly else view
+        for writeable, view in zip(header["writeable"], views, strict=False)
+    ]
+    copies = [[Piece(next(views)) for _ in range(count)] for count in header["pieces"]]
+    return Packed(pickle.loads(frames[0]), buffers, copies)
+
+
+def _load_packed(header: dict[str, Any], frames: Sequence[Any]) -> Any:
+    packed = _packed_from(header, frames)
+    return packed if stay_packed.get() else land(packed)
+
+
+def _bundle_frames(bundle: Bundle) -> tuple[dict[str, Any], list[Any]]:
+    parts = list(map(_packed_frames, bundle.parts))
+    header = {"parts": [(own, len(frames)) for own, frames in parts]}
+    return header, [cloudpickle.dumps(bundle.assemble), *(f for _, frames in parts for f in frames)]
+
+
+def _load_bundle(header: dict[str, Any], frames: Sequence[Any]) -> Any:
+    parts, start = [], 1
+    for own, count in header["parts"]:
+        parts.append(_load_packed(own, frames[start : start + count]))
+        start += count
+    assemble = pickle.loads(frames[0])
+    return Bundle(assemble, parts) if stay_packed.get() else assemble(parts)
+
+
+def _dumps(value: Any, context: Any = None) -> Any:
+    if isinstance(value, Unusable) and value.packed is not None:
+        value = value.packed
+    elif device_values(value):
+        value = pack(value, landing.copier, keep_pinned=False)
+    try:
+        return dask_dumps(value, context)
+    except (TypeError, RuntimeError):
+        if any(cls.__module__.partition(".")[0] == "torch" for cls in type(value).__mro__):
+            # Dask goes through NumPy, which has no bfloat16. This makes it try pickle.
+            raise NotImplementedError from None
+        raise
+
+
+def _load_dask_cupy_support() -> None:
+    """It fails to import without Numba or RMM, which would fail any list of CuPy arrays."""
+    with contextlib.suppress(ImportError):
+        import distributed.protocol.cupy  # noqa: F401
+
+
+def install() -> None:
+    register_serialization_family("dask", _dumps, dask_loads)
+    for cls, dumps, loads in [
+        (Packed, _packed_frames, _load_packed),
+        (Bundle, _bundle_frames, _load_bundle),
+    ]:
+        dask_serialize.register(cls, dumps)
+        dask_deserialize.register(cls, loads)
+    sizeof.register_lazy("torch", teach_dask_sizes)
+    for package in ("cupy", "cupyx"):
+        dask_serialize.register_lazy(package, _load_dask_cupy_support)

@@ -1,0 +1,67 @@
+"""What a GPU worker does about a task that failed for want of device memory."""
+
+import gc
+import math
+import os
+import traceback
+
+from dask.utils import format_bytes
+
+from dask_rig.errors import DeviceMemoryError
+from dask_rig.machine import Gpu
+from dask_rig.machine.nvidia import optional
+from dask_rig.store import Store
+from dask_rig.store.out_of_memory import chain_of
+
+
+def release_frames(error: BaseException) -> None:
+    """A traceback's local variables would keep device arrays until the future is released."""
+    for link in chain_of(error):
+        traceback.clear_frames(link.__traceback__)
+
+
+def empty_the_card(store: Store, gpu: Gpu) -> str:
+    """Spill all that can be spilled. Returns what held the card before."""
+    gc.collect()
+    holders = _holders(store, gpu)
+    store.tiers.make_room(math.inf)
+    return holders
+
+
+def _holders(store: Store, gpu: Gpu) -> str:
+    results = store.usage()["device"]
+    parts = [f"this worker's results held {format_bytes(results)}"]
+    handle = optional("nvmlDeviceGetHandleByUUID", gpu.uuid)
+    listed = (handle and optional("nvmlDeviceGetComputeRunningProcesses", handle)) or []
+    sizes = {process.pid: process.usedGpuMemory or 0 for process in listed}
+    if os.getpid() in sizes:
+        rest = max(0, sizes.pop(os.getpid()) - results)
+        parts.append(f"its context, caches and other arrays {format_bytes(rest)}")
+    parts += [f"process {pid} {format_bytes(size)}" for pid, size in sizes.items()]
+    total = f" of {format_bytes(gpu.memory)}" if gpu.memory else ""
+    return f"GPU {gpu.label}{total} is out of memory: {', '.join(parts)}"
+
+
+def explained(error: BaseException, holders: str, advice: str) -> DeviceMemoryError:
+    original = f"{type(error).__name__}: {error}"
+    clearer = DeviceMemoryError(f"{holders}. {advice} The library said: {original[:1000]}")
+    clearer.__cause__ = error
+    return clearer.with_traceback(error.__traceback__)
+
+
+def advice_for_task(was_retried: bool) -> str:
+    if was_retried:
+        return (
+            "retry_on_oom spilled the results that it could and ran the task again, and it "
+            "still did not fit; give it smaller inputs."
+        )
+    return (
+        "With retry_on_oom=True (--retry-on-oom) the worker would spill its results and run "
+        "the task once more; or lower device_memory_limit, or use smaller chunks."
+    )
+
+
+ADVICE_FOR_INPUTS = (
+    "The task's inputs do not fit on it together, so retry_on_oom cannot help; use smaller "
+    "chunks, or jit_unspill=True to load only those that the task touches."
+)

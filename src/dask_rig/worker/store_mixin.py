@@ -1,0 +1,241 @@
+"""The part of spilling that a `data=` mapping cannot do.
+
+distributed reads its mapping on the event loop, where a slow load stalls heartbeats,
+and a load that fails in a transfer hangs the task that waits for it. So this loads
+and pins inputs in threads, and answers transfers from whichever tier has the value.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from distributed import Worker
+
+from dask_rig import distributed_internals as internals
+from dask_rig.errors import DriverError, LostValueError
+from dask_rig.options import Options
+from dask_rig.store import Store, finding, wire
+from dask_rig.store.ledger import Entry
+from dask_rig.store.mapping import Sized, substitutes
+from dask_rig.store.out_of_memory import is_out_of_memory
+from dask_rig.store.packing import Packed
+from dask_rig.worker import failures
+from dask_rig.worker.current import here
+from dask_rig.worker.store_setup import connect_store
+from dask_rig.worker.tasks import TaskGuard, caught
+
+logger = logging.getLogger("dask_rig.store")
+
+T = TypeVar("T")
+
+
+class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
+    """Goes in front of the user's worker class. `attach_store` finishes its construction."""
+
+    def attach_store(self, options: Options, guard: TaskGuard) -> None:
+        assert isinstance(self.data, Store)
+        self._rig_store: Store = self.data
+        self._rig_options, self._rig_guard = options, guard
+        # Two more than the tasks can occupy, so that transfers never wait behind them all.
+        self._rig_movers = ThreadPoolExecutor(self.state.nthreads + 2, "dask-rig-move")
+        self._rig_result_sizes: dict[str, int] = {}
+        self._rig_store.is_under_pressure = self._is_above_memory_target
+        self.handlers["rig_offer_files"] = self._offer_files
+        self.metrics["rig"] = lambda _: self._rig_store.usage()
+        connect_store(self._rig_store)
+
+    def _is_above_memory_target(self) -> bool:
+        manager = self.memory_manager
+        fraction = manager.memory_target_fraction or manager.memory_spill_fraction
+        return bool(self.monitor.get_process_memory() > (manager.memory_limit or 0) * fraction)
+
+    async def _off_loop(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._rig_movers, function, *args)
+
+    # Tasks
+
+    async def execute(self, key: Any, *, stimulus_id: str) -> Any:
+        try:
+            return await self._execute_with_inputs(key, stimulus_id)
+        except Exception as error:
+            # Anything that escaped would leave the task running for ever.
+            return internals.failure_event(self, key, error)
+
+    async def _execute_with_inputs(self, key: Any, stimulus_id: str) -> Any:
+        task = self.state.tasks.get(key)
+        inputs = [dependency.key for dependency in task.dependencies] if task else []
+        # Its result will probably be like the last of its kind, so make room beforehand.
+        kind = task.prefix if task else ""
+        expected = self._rig_result_sizes.get(kind, 0)
+        with self._rig_store.holding(inputs) as spilled:
+            if spilled or not self._rig_store.tiers.has_room_for(expected):
+                started = time.time()
+                lost, error = await self._off_loop(self._bring_back, spilled, expected)
+                if lost or error:
+                    return await self._without_inputs(key, lost, error)
+                if task and spilled:
+                    span = {"action": "disk-read", "start": started, "stop": time.time()}
+                    task.startstops.append(span)
+            for gone in filter(None, map(self._rig_store.error_for, inputs)):
+                raise LostValueError(str(gone))
+            event = await self._attempt(key, stimulus_id, self._rig_options.retry_on_oom)
+        if internals.is_success(event) and finding.device_values(event.value):
+            found = finding.footprint(event.value)
+            event.nbytes = found.host + found.device
+            self._rig_result_sizes[kind] = self._rig_store.tiers.ledger.unheld(found)
+        return event
+
+    def _bring_back(
+        self, spilled: Mapping[Any, Entry], expected: int
+    ) -> tuple[list[Any], Exception | None]:
+        """Also holds the task back until earlier results have made way for it."""
+        for key, entry in spilled.items():
+            try:
+                self._rig_store.tiers.load(entry)
+            except LostValueError as error:
+                return [key], error
+            except Exception as error:
+                failures.release_frames(error)
+                return [], error
+        self._rig_store.tiers.settle(incoming=expected)
+        return [], None
+
+    async def _without_inputs(self, key: Any, lost: list[Any], error: Exception | None) -> Any:
+        assert error is not None
+        if lost:
+            self._forget(lost[0], error)
+        elif is_out_of_memory(error):
+            holders = await self._off_loop(failures.empty_the_card, self._rig_store, here().gpus[0])
+            error = failures.explained(error, holders, failures.ADVICE_FOR_INPUTS)
+        elif isinstance(error, DriverError) and await self._off_loop(self._rig_guard.is_broken):
+            return internals.reschedule_event(key)
+        return (
+            internals.reschedule_event(key) if lost else internals.failure_event(self, key, error)
+        )
+
+    async def _attempt(self, key: Any, stimulus_id: str, may_retry: bool) -> Any:
+        errors: list[BaseException] = []
+        reset = caught.set(errors)
+        try:
+            event = await super().execute(key, stimulus_id=stimulus_id)
+        finally:
+            caught.reset(reset)
+        if not errors:
+            return event
+        error = errors.pop()
+        failures.release_frames(error)
+        if not is_out_of_memory(error):
+            return event
+        holders = await self._off_loop(failures.empty_the_card, self._rig_store, here().gpus[0])
+        if may_retry and self.state.tasks[key].state != "cancelled":
+            logger.warning("%s; running %s again now that results have spilled", holders, key)
+            return await self._attempt(key, stimulus_id, may_retry=False)
+        advice = failures.advice_for_task(self._rig_options.retry_on_oom)
+        return internals.failure_event(self, key, failures.explained(error, holders, advice))
+
+    def _forget(self, key: Any, error: Exception) -> None:
+        """Have it computed again if it was computed here; else fail whatever needs it.
+
+        It may have been scattered, and the scheduler loses its way if such a value
+        is released while a task is waiting for it.
+        """
+        if key not in self._rig_store:
+            return
+        if self.state.tasks[key].run_spec is not None:
+            text = f"{error}; it will be computed again"
+            internals.free_key(self, key)
+        else:
+            text = f"{error}; it is lost, so release it, and scatter or compute it again"
+            self._rig_store[key] = wire.Unusable(LostValueError(text))
+        logger.error("%s", text)
+        self.log_event("dask-rig", {"action": "result-lost", "message": text, "worker": self.name})
+
+    # Transfers
+
+    async def get_data(self, comm: Any, keys: Any, who: Any = None, serializers: Any = None) -> Any:
+        store, options = self._rig_store, self._rig_options
+        # These transports move device memory directly; only workers can take it.
+        direct = who is not None and bool(options.enable_nvlink or options.enable_infiniband)
+        slow = [key for key in keys if key in store and not store.is_plain(key, direct)]
+        with store.holding(keys):
+            if slow and self.transfer_outgoing_count >= 2 * self.transfer_outgoing_count_limit > 0:
+                return {"status": "busy"}
+            self.transfer_outgoing_count += bool(slow)
+            try:
+                ready = await self._off_loop(self._prepare_to_send, slow) if slow else {}
+            finally:
+                self.transfer_outgoing_count -= bool(slow)
+            for key, form in list(ready.items()):
+                if isinstance(form, LostValueError):
+                    self._forget(key, ready.pop(key))
+            reset = substitutes.set(ready)
+            try:
+                return await super().get_data(comm, keys, who, serializers)
+            finally:
+                substitutes.reset(reset)
+
+    def _prepare_to_send(self, keys: Collection[Any]) -> dict[Any, Any]:
+        ready = {}
+        for key in keys:
+            try:
+                with contextlib.suppress(KeyError):
+                    ready[key] = self._rig_store.outgoing(key)
+            except LostValueError as error:
+                ready[key] = error
+        return ready
+
+    async def gather_dep(
+        self, worker: str, to_gather: Collection[Any], total_nbytes: int, *, stimulus_id: str
+    ) -> Any:
+        by_file = {}
+        if self._rig_options.shared_filesystem:
+            by_file = await self._fetch_files(worker, to_gather)
+        if rest := [key for key in to_gather if key not in by_file]:
+            # They go on the GPU when a task needs them, and there is room.
+            reset = wire.stay_packed.set(True)
+            try:
+                event = await super().gather_dep(
+                    worker, rest, total_nbytes, stimulus_id=stimulus_id
+                )
+            finally:
+                wire.stay_packed.reset(reset)
+        else:
+            event = internals.received_event(worker, total_nbytes)
+        if (data := internals.received_data(event)) is None:
+            self._rig_store.discard_files(by_file.values())
+            return event
+        for key, form in {**data, **by_file}.items():
+            if key in by_file or isinstance(form, Packed):
+                data[key] = Sized(form, getattr(self.state.tasks.get(key), "nbytes", None))
+        return event
+
+    async def _fetch_files(self, worker: str, keys: Collection[Any]) -> dict[Any, Any]:
+        """Whatever cannot be had by file comes over the network instead."""
+        try:
+            offers = await self.rpc(worker).rig_offer_files(keys=list(keys))
+        except (OSError, RuntimeError):
+            return {}
+
+        def adopt() -> dict[Any, Any]:
+            adopted = {}
+            for key, offer in offers:
+                with contextlib.suppress(OSError):
+                    adopted[key] = self._rig_store.adopt_files(offer)
+            return adopted
+
+        return await self._off_loop(adopt) if offers else {}
+
+    async def _offer_files(self, keys: Collection[Any]) -> list[tuple[Any, Any]]:
+        offers = await self._off_loop(lambda: [(k, self._rig_store.offer_files(k)) for k in keys])
+        return [(key, offer) for key, offer in offers if offer]
+
+    def update_data(self, data: dict[Any, Any], stimulus_id: str | None = None) -> Any:
+        reply = super().update_data(data, stimulus_id)
+        for key in filter(self._rig_store.__contains__, data):
+            reply["nbytes"][key] = self._rig_store.size_of(key)
+            internals.correct_size(self, key, reply["nbytes"][key])
+        return reply

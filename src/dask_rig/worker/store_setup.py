@@ -1,0 +1,45 @@
+"""Building a GPU worker's store from its slot and Dask's settings."""
+
+import math
+from typing import Any
+
+import dask.config
+from dask.utils import parse_bytes
+from distributed.protocol.compression import get_compression_settings
+
+from dask_rig.options import Options
+from dask_rig.planning import Slot
+from dask_rig.store import Adapter, Store, finding, wire
+from dask_rig.store.tiers import Limits
+from dask_rig.worker.import_hooks import when_imported
+
+
+def store_argument(slot: Slot, options: Options) -> tuple[type[Store], dict[str, Any]]:
+    """For `Worker(data=)`."""
+    target = dask.config.get("distributed.worker.memory.target")
+    max_spill = dask.config.get("distributed.worker.memory.max-spill")
+    limits = Limits(
+        device=slot.device_memory_limit or math.inf,
+        host=slot.memory_limit * target if slot.memory_limit and target else math.inf,
+        disk=math.inf if max_spill is False else parse_bytes(max_spill),
+        pinned=slot.pinned_memory_limit or 0,
+        unified=slot.gpus[0].unified,
+        gpus=len(slot.gpus),
+    )
+    return Store, {
+        "limits": limits,
+        "compression": get_compression_settings("distributed.worker.memory.spill-compression"),
+        "jit_unspill": options.jit_unspill,
+        "log_spilling": options.log_spilling,
+    }
+
+
+def connect_store(store: Store) -> None:
+    """Have arriving values, and the libraries' failed allocations, make room through it."""
+    wire.landing.copier, wire.landing.allocate = store.tiers.copier, store.tiers.allocate
+
+    def hook(adapter: Adapter) -> None:
+        if type(adapter).hook_allocator is not Adapter.hook_allocator:
+            when_imported(adapter.package, lambda: adapter.hook_allocator(store.tiers.make_room))
+
+    finding.for_each_adapter(hook)
