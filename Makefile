@@ -29,6 +29,7 @@ docs: $(VENV)/.base
 bench: $(VENV)/.dev $(PEER)/.ready
 	$(BIN)/python benchmarks/startup.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
 	$(BIN)/python benchmarks/spilling.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
+	$(BIN)/python benchmarks/training.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
 	$(BIN)/python benchmarks/watching.py
 
 soak: $(VENV)/.dev

@@ -53,7 +53,7 @@ class VectorAdapter(Adapter):
 
     def allocate(self, size, device):
         memory = Memory(size)
-        return Span(memory.pointer, size, memory)
+        return Span(memory.pointer, size, memory, device)
 
     def put_together(self, description, parts):
         return Vector(*parts[0])

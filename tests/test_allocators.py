@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 
 import pytest
 from support.clusters import on_each, running
@@ -71,7 +72,8 @@ def test_warnings():
 
 
 def test_missing_packages_are_refused(monkeypatch):
-    monkeypatch.setattr("sys.path", [])
+    for absent in ("cudf", "distributed_ucxx"):
+        monkeypatch.setitem(sys.modules, absent, None)
     for given, missing in [({"enable_cudf_spill": True}, "cudf"), ({"protocol": "ucx"}, "ucxx")]:
         with pytest.raises(OptionError, match=f"{missing}, which is not installed; install"):
             packages.refuse_missing_packages(Options(**given), has_gpu=True)

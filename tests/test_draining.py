@@ -73,8 +73,11 @@ def dask_setup(worker):
 def test_with_nobody_to_hand_over_to_it_exits_without_waiting(commands, scheduler):
     alone = host(commands, scheduler, "alone", 2, "--drain-timeout", "10m")
     alone.wait_for("all workers have joined")
-    held = scatter_over(scheduler, ["alone-0"]), scheduler.submit(time.sleep, 600)
-    wait_until(lambda: scheduler.call_stack([held[1]]))
+    held = (
+        scatter_over(scheduler, ["alone-0"]),
+        scheduler.submit(lambda: (Event("started").set(), time.sleep(600))),
+    )
+    assert Event("started").wait(30)
     alone.terminate()
     assert alone.wait(20) == 0
     assert scheduler.cluster.scheduler.tasks[held[1].key].suspicious == 0

@@ -51,13 +51,14 @@ def test_pages_shared_with_forks_count_once_until_they_are_written():
                 sys.held[::4096] = bytes(len(sys.held) // 4096)
                 time.sleep(600)
 
-    with running(n_workers=1, memory_limit="700MiB") as (_, client):
+    with running(n_workers=1, memory_limit="900MiB") as (_, client):
         trigger = os.path.join(workers(client)["cpu0"]["local_directory"], "write")
+        base = psutil.Process(on(client, "cpu0", os.getpid)).memory_info().rss / MiB
         on(client, "cpu0", fork_holders, trigger)
         time.sleep(1.5)
-        wait_until(lambda: 200 < reported(client) < 300, 20, lambda: reported(client))
+        wait_until(lambda: 200 < reported(client) < 240 + base, 20, lambda: reported(client))
         open(trigger, "w").close()
-        wait_until(lambda: 400 < reported(client) < 500, 60, lambda: reported(client))
+        wait_until(lambda: 400 < reported(client) < 440 + base, 60, lambda: reported(client))
         assert not client.get_events("dask-rig")
 
 

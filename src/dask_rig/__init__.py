@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dask_rig import gang
     from dask_rig.deploy.cuda import CUDAWorker, LocalCUDACluster
     from dask_rig.deploy.host import RigWorker
     from dask_rig.deploy.local import LocalRigCluster
@@ -42,6 +43,7 @@ __all__ = [
     "RigWarning",
     "RigWorker",
     "Slot",
+    "gang",
     "here",
     "plan",
     "probe",
@@ -67,6 +69,8 @@ _NAMES_BY_MODULE = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "gang":
+        return importlib.import_module("dask_rig.gang")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             if module.startswith("deploy.") and "distributed" not in sys.modules:

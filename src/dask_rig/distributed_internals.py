@@ -113,6 +113,25 @@ def free_key(worker: Worker, key: Any) -> None:
     worker.handle_stimulus(events.FreeKeysEvent(keys=[key], stimulus_id=_stimulus()))
 
 
+@contextlib.contextmanager
+def withholding(worker: Worker, resource: str) -> Iterator[Callable[[], bool]]:
+    """Start no task that needs this resource. Gives a test of whether none is running."""
+    amount, available = (
+        worker.state.total_resources.get(resource, 0),
+        worker.state.available_resources,
+    )
+    if amount:
+        available[resource] -= amount
+    try:
+        yield lambda: available.get(resource, 0) > -1e-9
+    finally:
+        if amount:
+            available[resource] += amount
+            if worker.status == Status.running:
+                # Makes it look for tasks that it can now start.
+                worker.handle_stimulus(events.UnpauseEvent(stimulus_id=_stimulus()))
+
+
 def correct_size(worker: Worker, key: Any, size: int) -> None:
     task = worker.state.tasks[key]
     worker.state.nbytes += size - (task.nbytes or 0)

@@ -39,6 +39,23 @@ class LostValueError(RigError):
     """A stored result can no longer be read."""
 
 
+class GangError(RigError, RuntimeError):
+    """A gang could not start, or one of its ranks failed."""
+
+    #: Of the first rank to fail, if one did. `exit_code` is negative for a signal.
+    rank: int | None = None
+    host: str | None = None
+    exit_code: int | None = None
+
+
+class GangCancelledError(GangError):
+    """The gang was cancelled."""
+
+
+class GangTimeoutError(GangError, TimeoutError):
+    """The gang did not finish within its timeout."""
+
+
 class RigWarning(UserWarning):
     """The workers will start, but perhaps not as the user expects."""
 

@@ -119,4 +119,6 @@ class Commands:
         """Runs to its end, which must be a good one, and returns its output."""
         process = self.start(sys.executable, self.write("script.py", source), *arguments, env=env)
         assert process.wait(150) == 0, process.output
-        return process.output
+        # Where RMM is installed, workers say that it cannot run on the simulator.
+        lines = process.output.splitlines(keepends=True)
+        return "".join(line for line in lines if "could not set up rmm" not in line)

@@ -10,7 +10,7 @@ import click
 from dask_rig.cli.flags import given_flags, worker_flags
 from dask_rig.cli.reporting import logger, plain_reports
 from dask_rig.launch import prestart
-from dask_rig.launch.script_guard import run_guarded
+from dask_rig.launch.script_guard import run_guarded, shell_status
 from dask_rig.options import Options
 
 
@@ -23,9 +23,13 @@ from dask_rig.options import Options
 )
 @click.option("--no-dashboard", is_flag=True, hidden=True, expose_value=False)
 @click.option("--dashboard-address", metavar="ADDRESS", help="Serve the dashboard at this address.")
+@click.option(
+    "--gang", is_flag=True, help="Run a torchrun script: once per GPU, or per CPU worker."
+)
 def main(
     script: str,
     arguments: tuple[str, ...],
+    gang: bool,
     dashboard: bool,
     dashboard_address: str | None,
     **flags: Any,
@@ -51,9 +55,26 @@ def main(
                 raise click.UsageError("that leaves no workers; give --nworkers a positive number")
             if dashboard or dashboard_address:
                 logger.info("the dashboard is at %s", cluster.dashboard_link)
+            if gang:
+                sys.exit(_run_as_gang(cluster, os.path.abspath(script), arguments))
             environ = {**os.environ, **_client_environ(cluster.scheduler_address, cluster.options)}
             status = run_guarded([sys.executable, os.path.abspath(script), *arguments], environ)
     sys.exit(status)
+
+
+def _run_as_gang(cluster: Any, script: str, arguments: tuple[str, ...]) -> int:
+    from distributed import Client
+
+    import dask_rig.gang as gang
+    from dask_rig.gang.script import run_script
+
+    with Client(cluster) as client:
+        try:
+            gang.run(client, run_script, script, arguments)
+        except gang.GangError as error:
+            click.echo(f"Error: {error}", err=True)
+            return shell_status(error.exit_code or 1)
+    return 0
 
 
 def _client_environ(address: str, options: Options) -> dict[str, str]:

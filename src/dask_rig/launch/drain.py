@@ -44,7 +44,7 @@ async def hand_over(
                 if remaining and able and all(peers.get(peer) == "running" for peer in able):
                     # Dask moves nothing off a worker that holds an actor.
                     for address in remaining:
-                        await _copy_results(address, able, connection_args)
+                        await _copy_results(scheduler, address, able, connection_args)
                     break
                 if remaining and peers:
                     # The others are paused for want of memory, which may pass.
@@ -71,14 +71,17 @@ async def _survey(
     return [address for address in workers if address in addresses], peers
 
 
-async def _copy_results(source: str, peers: list[str], connection_args: dict[str, Any]) -> None:
+async def _copy_results(
+    scheduler: Any, source: str, peers: list[str], connection_args: dict[str, Any]
+) -> None:
     async with rpc(source, connection_args=connection_args) as leaving:
         keys = await leaving.keys()
     for number, peer in enumerate(peers[: len(keys)]):
         async with rpc(peer, connection_args=connection_args) as receiver:
-            await receiver.gather(who_has={key: [source] for key in keys[number :: len(peers)]})
-    # Let the receivers' reports reach the scheduler before the source is removed.
-    await asyncio.sleep(_RETRY_SECONDS)
+            wanted = keys[number :: len(peers)]
+            reply = await receiver.gather(who_has={key: [source] for key in wanted})
+        failed = set(reply.get("keys", ()))
+        await scheduler.add_keys(worker=peer, keys=[key for key in wanted if key not in failed])
 
 
 async def _wait_idle(leaving: Sequence[WorkerProcess], timeout: float) -> None:

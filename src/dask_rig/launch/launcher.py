@@ -6,6 +6,7 @@ import logging
 import os
 import resource
 import socket
+import uuid
 from collections.abc import Coroutine, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,7 @@ class Launcher:
     """All methods but the constructor run on one event loop."""
 
     def __init__(self, options: Options, security: Security) -> None:
+        self.id = uuid.uuid4().hex
         self.options = options
         self.templates = TemplatePool(options.pid_file, self.report)
         self.departures = Departures(self, options.drain_timeout)

@@ -157,7 +157,7 @@ class RigNanny(Nanny):
 
     async def _live_once(self) -> Ending:
         lifetime = self._draw_lifetime()
-        order = orders.order_for(self, self.slot, lifetime, self._mask_by_uuid)
+        order = orders.order_for(self, self.slot, lifetime, self._mask_by_uuid, self._launcher.id)
         template = self._launcher.template_for(self.slot, order.environ, self._restarting_plugins)
 
         def on_message(process: WorkerProcess, message: Message) -> None:

@@ -61,7 +61,9 @@ def lifetime_setting(slot: Slot, name: str, config: dict[str, Any]) -> Any:
     return dask.config.get(key, config=config) if own is None else own
 
 
-def order_for(nanny: Nanny, slot: Slot, lifetime: float | None, by_uuid: bool) -> Order:
+def order_for(
+    nanny: Nanny, slot: Slot, lifetime: float | None, by_uuid: bool, launcher_id: str
+) -> Order:
     """Read from the nanny, whose attributes its plugins may have changed."""
     options = slot.options
     own_env = dict(nanny.env)
@@ -100,6 +102,7 @@ def order_for(nanny: Nanny, slot: Slot, lifetime: float | None, by_uuid: bool) -
             "own_env": slot.env,
             "options": _plain(options, nanny.scheduler_addr),
             "lifetime": lifetime,
+            "launcher": launcher_id,
         },
     )
 

@@ -34,7 +34,7 @@ def run_guarded(command: Sequence[str], environ: Mapping[str, str]) -> int:
 
     previous = {signum: signal.signal(signum, relay) for signum in _RELAYED.values()}
     try:
-        return _shell_status(process.wait())
+        return shell_status(process.wait())
     finally:
         for signum, handler in previous.items():
             signal.signal(signum, handler)
@@ -59,10 +59,10 @@ def guard(launcher: int, command: list[str]) -> NoReturn:
         select.select([watch], [], [], _LAUNCHER_CHECK_SECONDS)
         codes = watch.reap()
     processes.kill_descendants(watch, codes)
-    os._exit(_shell_status(codes.get(script.pid, -signal.SIGKILL)))
+    os._exit(shell_status(codes.get(script.pid, -signal.SIGKILL)))
 
 
-def _shell_status(code: int) -> int:
+def shell_status(code: int) -> int:
     return code if code >= 0 else 128 - code
 
 

@@ -124,27 +124,15 @@ class _Template:
             pid_file.remove(self._settings["pid_file"], self._launcher)
 
     def _fork_keeper(self, watch: processes.ChildWatch) -> bool:
-        try:
-            request, descriptors, _, _ = socket.recv_fds(self._control, 16, 3)
-        except OSError:
-            request = b""
-        if request != b"fork":
-            self._dismissed = request == b"dismiss"
-            return False
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        # If this fails, the launcher sees the descriptors close.
-        with contextlib.suppress(OSError):
-            if (pid := os.fork()) == 0:
-                watch.close()
-                self._control.close()
-                keeper.keep(descriptors, self._launcher_id, self._live)
+        def close_ours() -> None:
+            watch.close()
+            self._control.close()
+
+        request, pid = keeper.fork_keeper(self._control, self._launcher_id, self._live, close_ours)
+        if pid is not None:
             self._keepers.add(pid)
-        for descriptor in descriptors:
-            os.close(descriptor)
-        return True
+        self._dismissed = request == b"dismiss"
+        return request == b"fork"
 
     def _reap(self, watch: processes.ChildWatch) -> bool:
         """Whether a child ended badly, and so may have left others behind."""

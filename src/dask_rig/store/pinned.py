@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import threading
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,8 @@ def call(name: str, *args: Any) -> Any:
     return results[0] if results else None
 
 
+#: The device that this process works on. A rank's is not the first that it sees.
+home = types.SimpleNamespace(ordinal=0)
 _primary_contexts: dict[int, Any] = {}
 
 
@@ -35,7 +38,7 @@ def _primary_context(ordinal: int) -> Any:
 
 def ensure_context() -> None:
     """Give this thread a context if it has none, for libraries to allocate and free in."""
-    first = _primary_context(0)
+    first = _primary_context(home.ordinal)
     if not int(call("cuCtxGetCurrent")):
         call("cuCtxSetCurrent", first)
 
@@ -103,7 +106,7 @@ class PinnedPool:
                     break
                 address = self._idle.pop()
                 self.size -= CHUNK
-            with contextlib.suppress(DriverError), on_device(0):
+            with contextlib.suppress(DriverError), on_device(home.ordinal):
                 call("cuMemFreeHost", address)
             freed += CHUNK
         return freed

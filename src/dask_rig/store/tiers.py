@@ -212,7 +212,7 @@ class Tiers:
                     break
         self.copier.pool.shrink(self._host_use - self.limits.host)
 
-    def make_room(self, size: float) -> bool:
+    def make_room(self, size: float, collect: bool = True) -> bool:
         """For an allocation that has failed. Whether it is worth trying again."""
         if getattr(self._this_thread, "is_packing", False):
             return False
@@ -224,7 +224,7 @@ class Tiers:
         # With nothing to evict, garbage or another library's cache may hold the card: try once.
         last_size, failed_at = getattr(self._this_thread, "last_failure", (0, 0.0))
         is_repeat = last_size == size and time.monotonic() - failed_at < _SAME_FAILURE_SECONDS
-        if not freed_any and not is_repeat:
+        if collect and not freed_any and not is_repeat:
             gc.collect()
         finding.release_caches()
         self._this_thread.last_failure = (0 if freed_any else size, time.monotonic())

@@ -29,9 +29,10 @@ from distributed.config import get_loop_factory
 
 from dask_rig import distributed_internals
 from dask_rig.errors import OptionError
+from dask_rig.machine.nvidia import mps_is_running
 from dask_rig.options import Options
 from dask_rig.store import wire
-from dask_rig.worker import channel, metrics, script_pickling
+from dask_rig.worker import channel, metrics, script_pickling, siblings
 from dask_rig.worker.allocators import set_up_allocators
 from dask_rig.worker.board import Board
 from dask_rig.worker.context import CudaContext, WrongDeviceError
@@ -54,7 +55,10 @@ def live(launcher: socket.socket, board: Board, set_by_imports: dict[str, str]) 
         if order := channel.receive(launcher):
             order["inheritance"].adopt(set_by_imports)
             renew_random_state()
-            status = _run(launcher, board, order)
+            if "main" in order:  # Not a worker, but a sibling that one asked for.
+                status = pickle.loads(order["main"])(launcher, order)
+            else:
+                status = _run(launcher, board, order)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -84,19 +88,17 @@ def _run(launcher: socket.socket, board: Board, order: Mapping[str, Any]) -> int
     except BaseException as error:
         channel.send(launcher, "failed", **_describe_failure(error))
         return 1
-    life = _Life(board, context, options, order["lifetime"])
+    life = _Life(board, context, order)
     return loop.run_until_complete(life.run(launcher, worker_class, arguments))
 
 
 class _Life:
     """Runs the Dask worker, and follows the launcher's instructions."""
 
-    def __init__(
-        self, board: Board, context: CudaContext | None, options: Options, lifetime: float | None
-    ) -> None:
+    def __init__(self, board: Board, context: CudaContext | None, order: Mapping[str, Any]) -> None:
         self._board = board
-        self._options = options
-        self._lifetime = lifetime
+        self._options: Options = order["options"]
+        self._lifetime, self._launcher_id = order["lifetime"], order["launcher"]
         self._guard = TaskGuard(board, context, self._on_broken_context)
         self._errands: list[asyncio.Future[Any]] = []
 
@@ -125,6 +127,10 @@ class _Life:
         worker: Worker = compose(worker_class, self._board, with_store)(**arguments)
         if isinstance(worker, StoreMixin):
             worker.attach_store(self._options, self._guard)
+        introduction = siblings.introduction(
+            here(), self._options, self._launcher_id, mps_is_running()
+        )
+        worker.startup_information["rig"] = lambda _: introduction
         # So that get_logs() has our lines too.
         logging.getLogger("dask_rig").addHandler(distributed_internals.log_history(worker))
         _check_preload_arguments(worker, arguments.get("preload_argv"))

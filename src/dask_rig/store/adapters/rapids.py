@@ -14,11 +14,11 @@ def cudf_spills_itself() -> bool:
     return os.environ.get("CUDF_SPILL", "").lower() in ("1", "on", "true")
 
 
-def _new_buffer(size: int) -> Span:
+def _new_buffer(size: int, device: int) -> Span:
     import rmm
 
     buffer = rmm.DeviceBuffer(size=size)
-    return Span(buffer.ptr, size, buffer)
+    return Span(buffer.ptr, size, buffer, device)
 
 
 class RmmAdapter(Adapter):
@@ -32,7 +32,7 @@ class RmmAdapter(Adapter):
         return None, [Span(value.ptr, value.size, value)]
 
     def allocate(self, size: int, device: int) -> Span:
-        return _new_buffer(size)
+        return _new_buffer(size, device)
 
     def put_together(self, description: None, parts: Sequence[Placed]) -> Any:
         return parts[0].buffer  # These have no views, so a span is a whole buffer.
@@ -72,7 +72,7 @@ class CudfAdapter(Adapter):
         ]
 
     def allocate(self, size: int, device: int) -> Span:
-        return _new_buffer(size)
+        return _new_buffer(size, device)
 
     def put_together(self, description: Any, parts: Sequence[Placed]) -> Any:
         from cudf.core.abc import Serializable

@@ -1,0 +1,20 @@
+"""One function on many workers at once, as torchrun would run it. See docs/training.md."""
+
+from dask_rig.errors import GangCancelledError, GangError, GangTimeoutError
+from dask_rig.gang.handle import Gang, Report, run, submit
+from dask_rig.gang.rank import Rank, current, report
+from dask_rig.gang.shard import Shard
+
+__all__ = [
+    "Gang",
+    "GangCancelledError",
+    "GangError",
+    "GangTimeoutError",
+    "Rank",
+    "Report",
+    "Shard",
+    "current",
+    "report",
+    "run",
+    "submit",
+]

@@ -1,0 +1,181 @@
+"""A worker's part: while the scheduler's connection lasts, it is held and runs its ranks."""
+
+import asyncio
+import codecs
+import contextlib
+import math
+import os
+import socket
+import uuid
+from typing import Any
+
+import cloudpickle
+import dask.config
+import psutil
+from distributed import Status, Worker
+
+from dask_rig import distributed_internals
+from dask_rig.gang import rank as rank_module
+from dask_rig.launch.endings import describe_exit
+from dask_rig.store import Store
+from dask_rig.worker import siblings
+from dask_rig.worker.board import new_board_file
+from dask_rig.worker.channel import AsyncChannel
+from dask_rig.worker.current import here
+from dask_rig.worker.inheritance import Inheritance
+
+# A rank is ended at this much of its worker's limit, before the worker would be.
+_MEMORY_FRACTION = 0.9
+_EXIT_SECONDS = 1.5
+_SHARERS_CAPS = ("CUPY_GPU_MEMORY_LIMIT", "XLA_CLIENT_MEM_FRACTION")
+
+
+def install_agent(dask_worker: Worker) -> None:
+    async def serve(comm: Any) -> Status:
+        try:
+            with contextlib.suppress(OSError):
+                await _serve(dask_worker, comm)
+        finally:
+            await comm.close()
+        return Status.dont_reply
+
+    dask_worker.handlers["rig_gang"] = serve
+
+
+async def _serve(worker: Worker, comm: Any) -> None:
+    ranks: list[_RankProcess] = []
+    with distributed_internals.withholding(worker, "GPU") as is_free:
+        instruction = asyncio.ensure_future(comm.read())
+        try:
+            while not is_free() and not instruction.done():
+                await asyncio.sleep(0.02)
+            if isinstance(worker.data, Store) and not instruction.done():
+                await asyncio.to_thread(_clear_the_card, worker.data)
+            await comm.write({"op": "held"})
+            message = await instruction
+            while message["op"] != "stop":
+                if message["op"] == "start":
+                    count = len(message["ranks"])
+                    for order in message["ranks"]:
+                        ranks.append(_RankProcess(worker, comm, order, message["call"], count))
+                        await ranks[-1].start()
+                else:
+                    for process in ranks:
+                        process.channel.send("go", host=message["host"], port=message["port"])
+                message = await comm.read()
+        finally:
+            instruction.cancel()
+            await asyncio.gather(*(process.stop() for process in ranks))
+
+
+def _clear_the_card(store: Store) -> None:
+    store.tiers.make_room(math.inf, collect=False)
+
+
+class _RankProcess:
+    def __init__(
+        self, worker: Worker, comm: Any, order: dict[str, Any], call: bytes, count: int
+    ) -> None:
+        self._worker, self._comm, self._order, self._call = worker, comm, order, call
+        self._count = count
+        self._has_reported = False
+        self._following: asyncio.Future[None] | None = None
+
+    async def start(self) -> None:
+        pairs = [socket.socketpair() for _ in ("keeper", "rank", "stdout", "stderr")]
+        theirs = [pair[1].fileno() for pair in pairs]
+        board_file = new_board_file(uuid.uuid4().hex)
+        try:
+            siblings.fork([*theirs[:2], board_file, *theirs[2:]])
+        finally:
+            os.close(board_file)
+            for _, far_end in pairs:
+                far_end.close()
+        self._keeper, self.channel = [await AsyncChannel.open(pair[0]) for pair in pairs[:2]]
+        environ = self._environ()
+        title = f"{here().name}, rank {self._order['rank']}"
+        self._keeper.send("keep", name=title, environ=environ, kind="rank")
+        self._keeper.send("limit", limit=self._memory_limit())
+        self.channel.send(
+            "start",
+            inheritance=Inheritance.of_this_process(environ, here().cpus),
+            main=cloudpickle.dumps(rank_module.main),
+            config=cloudpickle.dumps(dask.config.config),
+            call=self._call,
+            shard=self._order["shard"],
+            host=self._worker.ip,
+            scheduler=(self._worker.scheduler.address, self._worker.security),
+        )
+        self._following = asyncio.ensure_future(self._follow(pairs[2][0], pairs[3][0]))
+
+    def _environ(self) -> dict[str, str]:
+        slot, ip = here(), self._worker.ip
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == ip for entry in addresses):
+                # They would go by the host's name, which may not be Dask's network.
+                defaults.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
+        # A rank has the whole card, even if its worker shares it.
+        dropped = _SHARERS_CAPS if slot.sharers > 1 else ()
+        inherited = {name: value for name, value in os.environ.items() if name not in dropped}
+        error_file = os.path.join(self._worker.local_directory, f"rank-{self._order['rank']}.json")
+        own = {**self._order["environ"], "TORCHELASTIC_ERROR_FILE": error_file}
+        return {**defaults, **inherited, **own}
+
+    def _memory_limit(self) -> int | None:
+        if not (limit := self._worker.memory_manager.memory_limit):
+            return None
+        left = limit * _MEMORY_FRACTION - self._worker.monitor.get_process_memory()
+        return max(1, int(left / self._count))
+
+    async def stop(self) -> None:
+        """One that has its result may exit in good order first."""
+        if self._following is None:
+            return
+        if self._has_reported:
+            self.channel.send("exit")
+            await asyncio.wait([self._following], timeout=_EXIT_SECONDS)
+        self._has_reported = True
+        self._keeper.send("kill")
+        await asyncio.wait([self._following], timeout=_EXIT_SECONDS)
+        self._following.cancel()
+        self._keeper.close()
+        self.channel.close()
+
+    async def _send(self, op: str, **fields: Any) -> None:
+        with contextlib.suppress(OSError):
+            await self._comm.write({**fields, "op": op, "rank": self._order["rank"]})
+
+    async def _follow(self, stdout: socket.socket, stderr: socket.socket) -> None:
+        relays = asyncio.gather(
+            self._relay_messages(),
+            self._relay_output("stdout", stdout),
+            self._relay_output("stderr", stderr),
+        )
+        try:
+            while (report := await self._keeper.receive()) and report["op"] != "ended":
+                pass
+            # Its last words come first, but a death must not wait behind a flood of them.
+            await asyncio.wait([relays], timeout=0.1)
+            if not self._has_reported:
+                code = report["code"] if report else -9
+                what = describe_exit(code)
+                if report and report["over_limit"]:
+                    what = "was killed for outgrowing its worker's memory_limit; raise that"
+                await self._send("died", what=what, exit_code=code)
+            await asyncio.wait([relays], timeout=_EXIT_SECONDS)
+        finally:
+            relays.cancel()
+            await asyncio.gather(relays, return_exceptions=True)
+
+    async def _relay_messages(self) -> None:
+        while message := await self.channel.receive():
+            self._has_reported |= message["op"] == "result"
+            await self._send(**message)
+
+    async def _relay_output(self, stream: str, source: socket.socket) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=source)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while data := await reader.read(65536):
+                await self._send("output", stream=stream, text=decoder.decode(data))

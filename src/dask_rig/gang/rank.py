@@ -1,0 +1,143 @@
+"""Inside a rank's process."""
+
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import dask.config
+from distributed.protocol.serialize import serialize_bytes
+
+from dask_rig.errors import GangError
+from dask_rig.gang.shard import Shard
+from dask_rig.store import pinned, wire
+from dask_rig.worker import channel, script_pickling
+from dask_rig.worker.import_hooks import when_imported
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    local_rank: int
+    size: int
+    #: 0 at first, and one more on each retry.
+    attempt: int
+    #: This rank's part of `data`, or None.
+    shard: Shard | None
+
+
+@dataclass
+class _State:
+    rank: Rank | None = None
+    worker: socket.socket | None = None
+    pid: int = 0
+    rendezvous: Any = None
+
+
+_state = _State()
+_sending = threading.Lock()
+
+
+def current() -> Rank:
+    """The rank that this code runs in."""
+    if _state.rank is None:
+        raise GangError("this is not a rank; call it inside the function given to gang.run")
+    return _state.rank
+
+
+def report(**values: Any) -> None:
+    """Send values to the client's stream of reports. One-element tensors go as numbers."""
+    current()
+    if os.getpid() != _state.pid:
+        raise GangError("gang.report works in the rank itself, not in its child processes")
+    plain = {k: v.item() if getattr(v, "ndim", None) == 0 else v for k, v in values.items()}
+    _send("report", values=serialize_bytes(plain, on_error="raise"))
+
+
+def _send(op: str, **fields: Any) -> None:
+    assert _state.worker is not None
+    with _sending:
+        channel.send(_state.worker, op, **fields)
+
+
+def main(worker: socket.socket, order: Mapping[str, Any]) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    dask.config.config.update(pickle.loads(order["config"]))
+    script_pickling.install_in_worker()
+    rank, local_rank, size, attempt = (
+        int(os.environ[name])
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT")
+    )
+    shard = order["shard"] and Shard(rank=rank, scheduler=order["scheduler"], **order["shard"])
+    _state.rank = Rank(rank, local_rank, size, attempt, shard)
+    _state.worker, _state.pid = worker, os.getpid()
+    pinned.home.ordinal = local_rank
+    wire.landing.allocate = lambda adapter, size, _: adapter.allocate(size, local_rank)
+    try:
+        if rank == 0:
+            _send("master", host=order["host"], port=_host_rendezvous(order["host"]))
+        if (master := channel.receive(worker)) is None:
+            return 1
+        os.environ.update(MASTER_ADDR=master["host"], MASTER_PORT=str(master["port"]))
+        op, outcome = "result", {"value": serialize_bytes(_call(order["call"]), on_error="raise")}
+    except BaseException as error:
+        op, outcome = "raised", _describe(error)
+    if os.getpid() != _state.pid:
+        return 0  # A fork that the function made has returned from it too.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    _send(op, **outcome)
+    # Leaving now would break the other ranks' connections, and hide who failed first.
+    channel.receive(worker)
+    return 0
+
+
+def _call(pickled: bytes) -> Any:
+    function, args, kwargs = pickle.loads(pickled)
+    try:
+        return function(*args, **kwargs)
+    except SystemExit as exit:
+        if exit.code:
+            raise
+        return None
+
+
+def _host_rendezvous(host: str) -> int:
+    """Bind a free port and never let go of it. torch's store takes over the socket."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    # Until it listens, a library other than torch may bind the port too.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind((host, 0))
+    port: int = listener.getsockname()[1]
+    _state.rendezvous = listener
+
+    def start_store() -> None:
+        from torch.distributed import TCPStore
+
+        listener.listen(socket.SOMAXCONN)
+        settings = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+        _state.rendezvous = TCPStore(host, port, is_master=True, **settings)
+
+    when_imported("torch", start_store)
+    return port
+
+
+def _describe(error: BaseException) -> dict[str, Any]:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return {"what": f"exited with status {error.code}", "exit_code": error.code}
+    pickled = None
+    with contextlib.suppress(Exception):
+        pickled = cloudpickle.dumps(error)
+    return {
+        "what": f"raised {type(error).__name__}: {error}",
+        "traceback": "".join(traceback.format_exception(error)),
+        "error": pickled,
+    }

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from support.clusters import running
+
+from dask_rig import gang
+
+pytestmark = pytest.mark.gpu
+
+
+def test_nccl_over_every_gpu():
+    pytest.importorskip("torch")
+
+    def reduce():
+        import torch
+
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.distributed.init_process_group("nccl")
+        total = torch.ones(1, device="cuda")
+        torch.distributed.all_reduce(total)
+        torch.distributed.destroy_process_group()
+        return int(total), str(torch.cuda.get_device_properties(total.device).uuid)
+
+    with running(pre_import="torch") as (cluster, client):
+        expected = {(len(cluster.slots), slot.gpus[0].uuid[4:]) for slot in cluster.slots}
+        assert set(gang.run(client, reduce, timeout=120)) == expected
