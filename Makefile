@@ -5,6 +5,9 @@ PEER := .venv-peer
 OLDEST := .venv-oldest
 TORCH := torch==2.13.0
 
+# Optional packages that Dask loads if it finds them, so both sides of a benchmark need them.
+ALSO_IN_OURS := bokeh lz4 numba-cuda prometheus-client
+
 .PHONY: demo test test-oldest lint docs bench soak
 
 demo: $(VENV)/.base
@@ -52,5 +55,5 @@ $(OLDEST)/.ready: pyproject.toml
 # dask-cuda pins its own version of distributed, so it gets its own environment.
 $(PEER)/.ready:
 	$(PYTHON) -m venv $(PEER)
-	$(PEER)/bin/pip install --quiet 'dask-cuda==26.10.*' cuda-bindings numba-cuda bokeh $(TORCH)
+	$(PEER)/bin/pip install --quiet 'dask-cuda==26.10.*' cuda-bindings $(ALSO_IN_OURS) $(TORCH)
 	touch $@

@@ -33,7 +33,7 @@ def environment(machine=None, *simulator_flags):
 
 def run_case(script, python, case, env):
     command = [python, HERE / script, json.dumps({**case, "launched_at": time.time()})]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     if done.returncode:
         sys.exit(f"{case} failed:\n{done.stderr}")
     return json.loads(done.stdout.splitlines()[-1])

@@ -58,6 +58,19 @@ def test_a_cluster_end_to_end(tmp_path):
     assert not list(tmp_path.glob("dask-scratch-space/worker-*"))
 
 
+def test_the_profiler_rests_while_idle_and_still_sees_tasks():
+    def is_sampling(dask_worker):
+        return dask_worker.periodic_callbacks["profile"].is_running()
+
+    with (
+        dask.config.set({"distributed.worker.profile.enabled": True}),
+        running(n_workers=1) as (_, client),
+    ):
+        wait_until(lambda: not any(client.run(is_sampling).values()))
+        client.submit(lambda: time.sleep(0.5)).result()
+        assert client.profile()["count"] > 5
+
+
 def test_here_outside_a_worker():
     with pytest.raises(RigError, match="outside a dask-rig worker"):
         here()

@@ -157,6 +157,17 @@ def test_every_way_of_failing_is_prompt_and_harmless(tmp_path):
         wait_replaced(client, names[1], address)
         assert gang.run(client, lambda: gang.current().rank) == [0, 1, 2]
 
+        # A frozen worker keeps its connections, until the scheduler gives it up.
+        handle = gang.submit(client, linger)
+        _, names = started(handle, 3)
+        frozen = psutil.Process(client.cluster.workers[names[1]].pid)
+        frozen.suspend()
+        address = workers(client)[names[1]]["address"]
+        client.sync(client.scheduler.unregister, address=address, stimulus_id="frozen")
+        with pytest.raises(gang.GangError, match=r"^rank 1 on \S+ lost its worker"):
+            handle.result(timeout=15)
+        frozen.resume()
+
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
 def test_a_client_that_is_interrupted_or_dies_ends_its_gang(commands, signum):

@@ -1,5 +1,6 @@
 """The store in real workers, on the simulated driver."""
 
+import errno
 import os
 import shutil
 import time
@@ -155,7 +156,7 @@ def test_values_travel_to_other_gpus_and_to_processes_without_one():
             nested = client.submit(lambda: {"arrays": [ones(9, 3)]}, workers=["gpu0"], pure=False)
             wait(nested)
             if step != "device":
-                leave = spill_to_disk if step == "disk" else lambda s: s.tiers.make_room(2**40)
+                leave = spill_to_disk if step == "disk" else lambda s: s.tiers.spill_from_device()
                 ask(client, "gpu0", leave)
             assert on(client, "gpu1", describe, nested) == ("DeviceNDArray", 27 * MiB, True)
             assert tier(client, "gpu0", nested) == step
@@ -205,6 +206,25 @@ def test_a_load_that_fails_is_recomputed_or_an_error():
         with pytest.raises(RigError, match="it is lost"):
             scattered.result(timeout=30)
         wait_until(lambda: len(events(client, "result-lost")) == 4)
+
+
+@card("two")
+def test_a_passing_shortage_only_delays_a_transfer():
+    def short_of_descriptors(store):
+        read, refusals = store.tiers.disk.read, iter(range(3))
+
+        def unreliable(file):
+            if next(refusals, None) is not None:
+                raise OSError(errno.EMFILE, "Too many open files")
+            return read(file)
+
+        store.tiers.disk.read = unreliable
+
+    with running() as (_, client):
+        scattered = client.scatter(numpy.ones(9), workers=["gpu0"])
+        ask(client, "gpu0", spill_to_disk)
+        ask(client, "gpu0", short_of_descriptors)
+        assert on(client, "gpu1", numpy.sum, scattered) == 9
 
 
 class SlowToMove:

@@ -12,7 +12,7 @@ import threading
 
 import numpy
 import pytest
-from custom_adapter import Memory, Vector, checked
+from custom_adapter import Memory, Vector, VectorAdapter, checked
 from distributed.protocol import deserialize, serialize
 from support.processes import wait_until
 from support.simulator import MiB, use_first_gpu, used_memory
@@ -272,6 +272,47 @@ def test_handles_load_only_what_is_touched(make_store):
     del store["alias"], first, second, borrowed
     gc.collect()
     wait_until(lambda: store.usage()["host"] == 0)
+
+
+@SMALL_CARD
+def test_a_handle_inside_another_result_does_not_deadlock_its_eviction(make_store):
+    store = make_store(device=0, host=0, jit_unspill=True)
+    store["weights"] = Vector.full(MiB, 4)
+    store.tiers.settle()
+    store["model"] = Labelled("model", store["weights"])
+    assert tiers(store) == {"weights": "disk", "model": "disk"}
+    assert is_full_of(store["model"].data, 4)
+
+
+@SMALL_CARD
+def test_a_value_that_needs_memory_to_be_packed_holds_up_no_other(make_store):
+    class Greedy(Vector):
+        pass
+
+    class GreedyAdapter(VectorAdapter):
+        def handles(self, cls):
+            return cls is Greedy
+
+        def take_apart(self, value):
+            return Memory(2**30)
+
+    register_adapter(GreedyAdapter)
+    store = make_store()
+    store["greedy"], store["other"] = Greedy.full(MiB, 1), Vector.full(MiB, 2)
+    assert store.tiers.make_room(MiB)
+    assert tiers(store) == {"greedy": "device", "other": "host"}
+
+
+@SMALL_CARD
+def test_garbage_makes_way_for_each_of_a_run_of_equal_allocations(make_store, monkeypatch):
+    monkeypatch.setattr(Memory, "make_room", staticmethod(make_store().tiers.make_room))
+    gc.disable()
+    for _ in range(4):
+        cycle = [Memory(100 * MiB)]
+        cycle.append(cycle)
+        del cycle
+    with pytest.raises(RuntimeError, match="OUT_OF_MEMORY"):
+        Memory(200 * MiB)
 
 
 def make_value(chance):

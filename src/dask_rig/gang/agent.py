@@ -3,7 +3,6 @@
 import asyncio
 import codecs
 import contextlib
-import math
 import os
 import socket
 import uuid
@@ -50,7 +49,7 @@ async def _serve(worker: Worker, comm: Any) -> None:
             while not is_free() and not instruction.done():
                 await asyncio.sleep(0.02)
             if isinstance(worker.data, Store) and not instruction.done():
-                await asyncio.to_thread(_clear_the_card, worker.data)
+                await asyncio.to_thread(worker.data.tiers.spill_from_device)
             await comm.write({"op": "held"})
             message = await instruction
             while message["op"] != "stop":
@@ -66,10 +65,6 @@ async def _serve(worker: Worker, comm: Any) -> None:
         finally:
             instruction.cancel()
             await asyncio.gather(*(process.stop() for process in ranks))
-
-
-def _clear_the_card(store: Store) -> None:
-    store.tiers.make_room(math.inf, collect=False)
 
 
 class _RankProcess:

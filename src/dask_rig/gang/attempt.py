@@ -36,12 +36,14 @@ class Attempt:
         self._comms: dict[str, Any] = {}
         # Bounded, so that a rank that prints faster than the client reads is held back.
         self._inbox: asyncio.Queue[tuple[str, dict[str, Any]]] = asyncio.Queue(256)
+        self._links: dict[str, asyncio.Task[None]] = {}
         self._gone: set[str] = set()
 
     async def run(self) -> list[bytes]:
         """Each rank's serialised result. No rank is left running, however it ends."""
         workers = list(dict.fromkeys(at for seat in self._seats for at in seat.workers))
-        listeners = [asyncio.ensure_future(self._listen(address)) for address in workers]
+        self._links = {at: asyncio.ensure_future(self._relay(at)) for at in workers}
+        listeners = [asyncio.ensure_future(self._report_loss(address)) for address in workers]
         try:
             for _ in workers:
                 await self._next("held")
@@ -54,7 +56,11 @@ class Attempt:
         finally:
             await self._end(listeners)
 
-    async def _listen(self, address: str) -> None:
+    def lose(self, address: str) -> None:
+        if link := self._links.get(address):
+            link.cancel()
+
+    async def _relay(self, address: str) -> None:
         with contextlib.suppress(OSError):
             await self._scheduler.rpc(address).run(function=pickle.dumps(install_agent))
             comm = await connect(address, **self._scheduler.connection_args)
@@ -65,6 +71,9 @@ class Attempt:
                     await self._inbox.put((address, await comm.read()))
             finally:
                 comm.abort()
+
+    async def _report_loss(self, address: str) -> None:
+        await asyncio.gather(self._links[address], return_exceptions=True)
         self._gone.add(address)
         await self._inbox.put((address, {"op": "gone"}))
 
@@ -145,5 +154,5 @@ class Attempt:
                         with contextlib.suppress(OSError):
                             await self._pass_on((await self._inbox.get())[1])
         finally:
-            for listener in listeners:
+            for listener in (*listeners, *self._links.values()):
                 listener.cancel()

@@ -24,6 +24,7 @@ _POLL_SECONDS = 0.05
 class _Claim:
     size: int | None
     seats: list[Seat] = field(default_factory=list)
+    attempt: Attempt | None = None
 
 
 class Coordinator(SchedulerPlugin):
@@ -54,6 +55,12 @@ class Coordinator(SchedulerPlugin):
             return target
         shortage = sum(claim.size or 1 for claim in self._claims) - len(self._seats())
         return max(target, len(self._scheduler.workers) + shortage)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        """A frozen worker's connection stays open after the scheduler has given it up."""
+        for claim in self._claims:
+            if claim.attempt is not None:
+                claim.attempt.lose(worker)
 
     def valid_workers_downscaling(self, scheduler: Scheduler, workers: list[Any]) -> list[Any]:
         held = self._held()
@@ -87,9 +94,9 @@ class Coordinator(SchedulerPlugin):
             number = 0
             while True:
                 await self._wait_for_seats(claim, request["wait"])
-                attempt = Attempt(self._scheduler, client, request, claim.seats, number)
+                claim.attempt = Attempt(self._scheduler, client, request, claim.seats, number)
                 try:
-                    return {"op": "finished", "results": await attempt.run()}
+                    return {"op": "finished", "results": await claim.attempt.run()}
                 except Failure as failure:
                     if number == request["retries"] or "rank" not in failure.details:
                         raise

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib
 import logging
 import os
 import resource
@@ -14,7 +15,6 @@ import dask.config
 from distributed import Nanny, Security, rpc
 from distributed.versions import get_versions
 
-import dask_rig.store  # noqa: F401  So that this program can scatter device arrays.
 from dask_rig.errors import LaunchError, RigError
 from dask_rig.launch import fork_safety, network, orders, pid_file, prestart
 from dask_rig.launch.departures import Departures
@@ -41,6 +41,7 @@ class Launcher:
         self.templates = TemplatePool(options.pid_file, self.report)
         self.departures = Departures(self, options.drain_timeout)
         self._security = security
+        self._crowding = 1.0
         self._scheduler_address: str | None = None
         # Fixed now, so that a later import here does not cost a restart a new template.
         self._imported_here = fork_safety.imported_here()
@@ -52,12 +53,15 @@ class Launcher:
     def warm_up(self, slots: Sequence[Slot]) -> None:
         """Set the templates importing while the caller waits for its scheduler."""
         pid_file.write(self.options.pid_file)
+        self._crowding = len(slots) / len(os.sched_getaffinity(0))
         for slot in slots:
             self.template_for(slot, orders.full_environ(orders.nanny_environ(slot)))
         if self.options.uses_ucx:
             start_ucx(self.options, has_gpu=False)
         # Slow the first time, when the scheduler would call it with a worker waiting.
         get_versions()
+        # So that this program can scatter device arrays.
+        importlib.import_module("dask_rig.store")
 
     def template_for(
         self, slot: Slot, environ: Mapping[str, str], plugins: tuple[Hashable, ...] = ()
@@ -108,6 +112,7 @@ class Launcher:
             )
         except Exception as error:
             raise _launch_error(slot, error) from error
+        _slow_the_clock(nanny.config, self._crowding)
         nanny.connection_args.update(network.connection_args(self._security, options))
         self._nannies = {nanny, *(n for n in self._nannies if not n.is_finished)}
         _allow_descriptors(len(self._nannies) * _DESCRIPTORS_PER_WORKER + 256)
@@ -187,6 +192,13 @@ def _classes(given: type | str | None) -> tuple[type[RigNanny], type | str | Non
     if isinstance(given, type) and issubclass(given, Nanny):
         return type(given.__name__, (given, RigNanny), {}), None
     return RigNanny, given
+
+
+def _slow_the_clock(config: dict[str, Any], workers_per_core: float) -> None:
+    """Dozens of workers to a core would fill it just by timing their own event loops."""
+    tick = config["distributed"]["admin"]["tick"]
+    if workers_per_core > 4 and tick["interval"] == "20ms":
+        tick["interval"] = f"{min(500, round(20 * workers_per_core))}ms"
 
 
 def _resources(slot: Slot) -> dict[str, float]:

@@ -114,6 +114,12 @@ class Footprint(NamedTuple):
     #: Sizes by address, so that views of one buffer count once.
     allocations: dict[int, int]
     adapters: frozenset[Adapter]
+    #: Device memory that its own library spills, and that no tier is charged for.
+    elsewhere: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.host + self.device + self.elsewhere
 
     @property
     def device(self) -> int:
@@ -123,6 +129,8 @@ class Footprint(NamedTuple):
 def footprint(value: Any) -> Footprint:
     """Never raises: a value that cannot be understood is kept as a host value."""
     try:
+        if (adapter := adapter_for(type(value))) and adapter.spills_itself(value):
+            return Footprint(0, {}, frozenset(), safe_sizeof(value))
         if found := device_values(value):
             return _device_footprint(value, found)
     except Exception:

@@ -7,6 +7,7 @@ keeps the lower forms, so leaving again costs nothing.
 import contextlib
 import sys
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +20,7 @@ from dask_rig.store.packing import Packed
 class Entry:
     __slots__ = (
         *("footprint", "file", "is_dropped", "is_stuck", "label", "loading", "packed", "pins"),
-        *("size", "value"),
+        *("passed_over_until", "size", "value"),
     )
 
     def __init__(self, label: Any, size: int) -> None:
@@ -35,6 +36,7 @@ class Entry:
         self.is_dropped = False
         #: Whether it has refused to be pickled, and so stays where it is.
         self.is_stuck = False
+        self.passed_over_until = 0.0
         self.loading = threading.Lock()
 
     @property
@@ -87,8 +89,9 @@ class Ledger:
         return sum(n for at, n in footprint.allocations.items() if at not in self._allocations)
 
     def first_unpinned(self, queue: "OrderedDict[Entry, None]") -> Entry | None:
+        now = time.monotonic()
         with self.lock:
-            return next((entry for entry in queue if not entry.pins), None)
+            return next((e for e in queue if not e.pins and e.passed_over_until <= now), None)
 
     def _count(self, entry: Entry, sign: int) -> None:
         if entry.footprint is not None:

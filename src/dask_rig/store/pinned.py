@@ -54,6 +54,12 @@ def on_device(ordinal: int) -> Iterator[None]:
             call("cuCtxPopCurrent")
 
 
+def free_device_memory() -> int:
+    with contextlib.suppress(DriverError), on_device(home.ordinal):
+        return int(call("cuMemGetInfo"))
+    return 0
+
+
 def has_gpu() -> bool:
     try:
         call("cuInit", 0)

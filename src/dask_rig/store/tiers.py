@@ -5,6 +5,7 @@ nothing. Methods that move bytes block, and belong off the event loop.
 """
 
 import contextlib
+import errno
 import gc
 import logging
 import math
@@ -26,13 +27,15 @@ from dask_rig.store.disk import Disk, File
 from dask_rig.store.ledger import Entry, Ledger
 from dask_rig.store.out_of_memory import is_out_of_memory
 from dask_rig.store.packing import Packed, pack, unpack
-from dask_rig.store.pinned import ensure_context
+from dask_rig.store.pinned import ensure_context, free_device_memory
 
 logger = logging.getLogger("dask_rig.store")
 
 RETRY_SECONDS = 1.0
 _COMPLAINT_SECONDS = 60.0
 _SAME_FAILURE_SECONDS = 10.0
+_PASSED_OVER_SECONDS = 5.0
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,12 @@ class Limits:
     unified: bool = False
     #: How many of the visible GPUs are this worker's own.
     gpus: int = 1
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether it says more about this moment than about the value."""
+    is_shortage = isinstance(error, OSError) and error.errno in _SHORTAGES
+    return is_shortage or isinstance(error, MemoryError | DriverError) or is_out_of_memory(error)
 
 
 class Tiers:
@@ -71,7 +80,7 @@ class Tiers:
         """Takes a live value, a Packed one or a File. Never blocks."""
         live = None if isinstance(value, Packed | File) else finding.footprint(value)
         if live is not None:
-            size = live.host + live.device
+            size = live.total
         entry = Entry(
             label, size or (value.size if isinstance(value, File) else value.__sizeof__())
         )
@@ -119,7 +128,8 @@ class Tiers:
             with self.ledger.lock:
                 if entry.footprint is not None:
                     return entry.value
-            with entry.loading:
+            # The lock only saves loading twice, and its holder may be waiting for an eviction.
+            with contextlib.nullcontext() if self._is_evicting else entry.loading:
                 return self._load(entry)
 
     def _load(self, entry: Entry) -> Any:
@@ -172,10 +182,10 @@ class Tiers:
                     raise LostValueError(f"{entry.label} was deleted")
                 with self._move(entry, "disk-read", file.size):
                     return self.disk.read(file)
-            except MemoryError:
-                raise
             except Exception as error:
-                if is_live and not isinstance(error, DriverError):
+                if _may_pass(error):
+                    raise
+                if is_live:
                     return value  # It cannot be pickled, which Dask will report.
                 raise LostValueError(f"{entry.label} could not be read: {error}") from error
 
@@ -201,6 +211,8 @@ class Tiers:
 
     def settle(self, incoming: int = 0) -> None:
         """Evict until each tier is within its limit, or nothing more can leave it."""
+        if self._is_evicting:
+            return
         ledger, limits = self.ledger, self.limits
         on_host = incoming if limits.unified else 0
         with self._settling:
@@ -212,27 +224,49 @@ class Tiers:
                     break
         self.copier.pool.shrink(self._host_use - self.limits.host)
 
-    def make_room(self, size: float, collect: bool = True) -> bool:
+    def make_room(self, size: float) -> bool:
         """For an allocation that has failed. Whether it is worth trying again."""
-        if getattr(self._this_thread, "is_packing", False):
+        if self._is_evicting:
             return False
-        before, freed_any = self.ledger.device, False
-        evict = self.evict_from_host if self.limits.unified else self.evict_from_device
-        while self.ledger.device and before - self.ledger.device < size and evict():
-            freed_any = True
-            self.settle()
-        # With nothing to evict, garbage or another library's cache may hold the card: try once.
+        if self.spill_from_device(size):
+            return True
+        # Garbage, or another library's cache, may be what holds the card.
+        free_before = free_device_memory()
+        gc.collect()
+        finding.release_caches()
+        # Memory that went back to a pool does not show in the driver's figure: try once anyway.
         last_size, failed_at = getattr(self._this_thread, "last_failure", (0, 0.0))
         is_repeat = last_size == size and time.monotonic() - failed_at < _SAME_FAILURE_SECONDS
-        if collect and not freed_any and not is_repeat:
-            gc.collect()
-        finding.release_caches()
-        self._this_thread.last_failure = (0 if freed_any else size, time.monotonic())
-        return freed_any or not is_repeat
+        self._this_thread.last_failure = (size, time.monotonic())
+        return free_device_memory() > free_before or not is_repeat
+
+    def spill_from_device(self, size: float = math.inf) -> bool:
+        """Free that much if possible, for any library to use. Whether anything left."""
+        before, evicted_any = self.ledger.device, False
+        evict = self.evict_from_host if self.limits.unified else self.evict_from_device
+        while self.ledger.device and before - self.ledger.device < size and evict():
+            evicted_any = True
+            self.settle()
+        if evicted_any or size == math.inf:
+            finding.release_caches()
+        return evicted_any
+
+    @property
+    def _is_evicting(self) -> bool:
+        return bool(getattr(self._this_thread, "is_evicting", False))
+
+    @contextlib.contextmanager
+    def _evicting(self) -> Iterator[None]:
+        """Pickling a value may allocate, or load a handle. Neither may then evict in turn."""
+        was, self._this_thread.is_evicting = self._is_evicting, True
+        try:
+            yield
+        finally:
+            self._this_thread.is_evicting = was
 
     def evict_from_device(self) -> bool:
         """Whether there was a value to deal with, so that it is worth calling again."""
-        with self._leaving_device:
+        with self._leaving_device, self._evicting():
             if (entry := self._next("device", self.ledger.device_queue)) is None:
                 return False
             with self.ledger.lock:
@@ -256,7 +290,7 @@ class Tiers:
             return True
 
     def evict_from_host(self) -> bool:
-        with self._leaving_host:
+        with self._leaving_host, self._evicting():
             if (entry := self._next("disk", self.ledger.host_queue)) is None:
                 return False
             with self.ledger.editing(entry):
@@ -286,12 +320,8 @@ class Tiers:
         )
 
     def _pack(self, entry: Entry, value: Any) -> Packed:
-        self._this_thread.is_packing = True
-        try:
-            with self._move(entry, "device-to-host", entry.size):
-                return pack(value, self.copier, keep_pinned=not self.limits.unified)
-        finally:
-            self._this_thread.is_packing = False
+        with self._evicting(), self._move(entry, "device-to-host", entry.size):
+            return pack(value, self.copier, keep_pinned=not self.limits.unified)
 
     def _write(self, entry: Entry) -> File:
         with self.ledger.lock:
@@ -322,9 +352,10 @@ class Tiers:
     def _failed(self, tier: str, entry: Entry, error: Exception) -> bool:
         """The value stays. If the fault is its own, others may still move."""
         text = f"{type(error).__name__}: {error}"
-        if not isinstance(error, OSError | DriverError | MemoryError) and not is_out_of_memory(
-            error
-        ):
+        if is_out_of_memory(error):  # It needs device memory to be taken apart.
+            entry.passed_over_until = time.monotonic() + _PASSED_OVER_SECONDS
+            return True
+        if not isinstance(error, OSError | DriverError | MemoryError):
             with self.ledger.editing(entry):
                 entry.is_stuck = True
             logger.warning("%s cannot be spilled, and stays in memory: %s", entry.label, text[:300])

@@ -65,6 +65,8 @@ def set_up_allocators(slot: Slot, options: Options) -> None:
 
         cudf.set_option("spill", options.enable_cudf_spill)
         cudf.set_option("spill_stats", options.cudf_spill_stats)
+    if slot.sharers > 1 and "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ:
+        del os.environ["XLA_CLIENT_MEM_FRACTION"]  # JAX refuses both; the user's own stands.
     # CuPy and JAX are capped by variables, which the planner sets.
     if slot.sharers > 1 and "torch" not in on_rmm and options.create_cuda_context:
         when_imported("torch", lambda: _cap_torch(1 / slot.sharers))

@@ -1,7 +1,6 @@
 """What a GPU worker does about a task that failed for want of device memory."""
 
 import gc
-import math
 import os
 import traceback
 
@@ -24,7 +23,7 @@ def empty_the_card(store: Store, gpu: Gpu) -> str:
     """Spill all that can be spilled. Returns what held the card before."""
     gc.collect()
     holders = _holders(store, gpu)
-    store.tiers.make_room(math.inf)
+    store.tiers.spill_from_device()
     return holders
 
 

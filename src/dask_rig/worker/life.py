@@ -38,7 +38,7 @@ from dask_rig.worker.board import Board
 from dask_rig.worker.context import CudaContext, WrongDeviceError
 from dask_rig.worker.current import here
 from dask_rig.worker.inheritance import renew_random_state
-from dask_rig.worker.logs import set_up_logs
+from dask_rig.worker.logs import ignore_interrupted_heartbeats, set_up_logs
 from dask_rig.worker.store_mixin import StoreMixin
 from dask_rig.worker.store_setup import store_argument
 from dask_rig.worker.tasks import TaskGuard
@@ -145,6 +145,7 @@ class _Life:
             if message["op"] == "drain":
                 self._errands.append(asyncio.ensure_future(self._finish_running_tasks()))
             elif message["op"] == "stop":
+                ignore_interrupted_heartbeats()
                 await self._worker.close(
                     nanny=False,
                     executor_wait=False,

@@ -1,4 +1,4 @@
-"""Putting the worker's name on its log lines."""
+"""A worker's log lines."""
 
 import logging
 from typing import Any
@@ -34,3 +34,10 @@ def set_up_logs(name: object, lowest_level: Any, log_spilling: bool) -> None:
         for logger in ("distributed", "tornado", "bokeh"):
             for handler in logging.getLogger(logger).handlers:
                 handler.setFormatter(logging.Formatter(labelled))
+
+
+def ignore_interrupted_heartbeats() -> None:
+    """Closing cuts off one that is under way, which distributed logs as an error."""
+    logging.getLogger("distributed.worker").addFilter(
+        lambda record: "during heartbeat" not in str(record.msg)
+    )

@@ -11,7 +11,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from distributed import Worker
 
@@ -31,6 +31,12 @@ from dask_rig.worker.tasks import TaskGuard, caught
 logger = logging.getLogger("dask_rig.store")
 
 T = TypeVar("T")
+# How often in a row sending may fail for a reason that could pass: about a minute's worth.
+_SEND_ATTEMPTS = 400
+
+
+class _Unsent(NamedTuple):
+    error: Exception
 
 
 class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
@@ -42,6 +48,7 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         self._rig_options, self._rig_guard = options, guard
         # Two more than the tasks can occupy, so that transfers never wait behind them all.
         self._rig_movers = ThreadPoolExecutor(self.state.nthreads + 2, "dask-rig-move")
+        self._rig_send_failures = 0
         self._rig_result_sizes: dict[str, int] = {}
         self._rig_store.is_under_pressure = self._is_above_memory_target
         self.handlers["rig_offer_files"] = self._offer_files
@@ -85,7 +92,7 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
             event = await self._attempt(key, stimulus_id, self._rig_options.retry_on_oom)
         if internals.is_success(event) and finding.device_values(event.value):
             found = finding.footprint(event.value)
-            event.nbytes = found.host + found.device
+            event.nbytes = found.total
             self._rig_result_sizes[kind] = self._rig_store.tiers.ledger.unheld(found)
         return event
 
@@ -170,8 +177,15 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
             finally:
                 self.transfer_outgoing_count -= bool(slow)
             for key, form in list(ready.items()):
-                if isinstance(form, LostValueError):
-                    self._forget(key, ready.pop(key))
+                if not isinstance(form, _Unsent):
+                    continue
+                self._rig_send_failures += 1
+                is_lost = isinstance(form.error, LostValueError)
+                if not is_lost and self._rig_send_failures < _SEND_ATTEMPTS:
+                    return {"status": "busy"}  # The peer asks again in a moment.
+                self._forget(key, ready.pop(key).error)
+            if slow:
+                self._rig_send_failures = 0
             reset = substitutes.set(ready)
             try:
                 return await super().get_data(comm, keys, who, serializers)
@@ -184,8 +198,8 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
             try:
                 with contextlib.suppress(KeyError):
                     ready[key] = self._rig_store.outgoing(key)
-            except LostValueError as error:
-                ready[key] = error
+            except Exception as error:
+                ready[key] = _Unsent(error)
         return ready
 
     async def gather_dep(

@@ -1,7 +1,6 @@
 """What surrounds each call in a worker's task threads."""
 
 import contextvars
-import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -37,19 +36,26 @@ class TaskGuard:
         self._stopped = threading.Event()
 
     def install(self, worker: Worker) -> None:
+        wake_profiler = _rest_profiler_while_idle(worker)
         for name, executor in worker.executors.items():
             in_threads = isinstance(executor, ThreadPoolExecutor | DaskThreadPoolExecutor)
             if in_threads and name != "offload":
-                self._guard(executor)
+                self._guard(executor, wake_profiler)
         if self._context is not None:
             threading.Thread(target=self._watch, name="dask-rig-context", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
 
-    def _guard(self, executor: Any) -> None:
-        submit = functools.partial(executor.submit, self._call)
-        vars(executor)["submit"] = lambda *args, **kwargs: submit(caught.get(), *args, **kwargs)
+    def _guard(self, executor: Any, wake_profiler: Callable[[], None]) -> None:
+        submit = executor.submit
+
+        def guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if distributed_internals.runs_a_task(function):
+                wake_profiler()
+            return submit(self._call, caught.get(), function, *args, **kwargs)
+
+        vars(executor)["submit"] = guarded
 
     def _call(
         self,
@@ -98,3 +104,17 @@ class TaskGuard:
 
     def _gpu_is_lost(self) -> bool:
         return self._context is not None and nvidia.is_lost(self._context.gpu)
+
+
+def _rest_profiler_while_idle(worker: Worker) -> Callable[[], None]:
+    """Its 100 samples a second are half of an idle worker's CPU time. Returns how to wake it."""
+    timer = worker.periodic_callbacks.get("profile")
+    if timer is None:
+        return lambda: None
+    sample = timer.callback
+
+    def sample_or_rest() -> Any:
+        return sample() if worker.active_keys else timer.stop()
+
+    timer.callback = sample_or_rest
+    return lambda: None if timer.is_running() else timer.start()

@@ -70,6 +70,10 @@ class Adapter(abc.ABC):
         """False for a value of a handled class that is not itself to be taken apart."""
         return True
 
+    def spills_itself(self, value: Any) -> bool:
+        """Whether such a value is on the device, but its library moves it when needed."""
+        return False
+
     def contents(self, value: Any) -> Iterable[Any]:
         """For such a value, what to search for device values."""
         return ()

@@ -2,15 +2,18 @@
 
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+from dask.sizeof import sizeof
 
 from dask_rig.store.adapters.base import Adapter, Placed, Span, is_named
 
 
 def cudf_spills_itself() -> bool:
-    if cudf := sys.modules.get("cudf"):
-        return bool(cudf.get_option("spill"))
+    # cuDF imports RMM, and so gets here, before it has defined its options.
+    if get_option := getattr(sys.modules.get("cudf"), "get_option", None):
+        return bool(get_option("spill"))
     return os.environ.get("CUDF_SPILL", "").lower() in ("1", "on", "true")
 
 
@@ -60,6 +63,23 @@ class CudfAdapter(Adapter):
     def is_on_device(self, value: Any) -> bool:
         # Taking a pointer from a buffer that cuDF manages would stop it from ever spilling.
         return not cudf_spills_itself()
+
+    def spills_itself(self, value: Any) -> bool:
+        return cudf_spills_itself()
+
+    def allocations(self, value: Any) -> Iterable[Span]:
+        """From its columns, since serialising would copy those that are sliced or shared."""
+        try:
+            frames = [value, getattr(value, "index", value)]
+            # A RangeIndex has no memory until it is asked for its column.
+            stored = (frame for frame in frames if type(frame).__name__ != "RangeIndex")
+            columns = [column.plc_column for frame in stored for column in frame._columns]
+            for column in columns:
+                columns += column.children()
+            buffers = (part for c in columns for part in (c.data(), c.null_mask()))
+            return [Span(b.owner.ptr, b.owner.size) for b in buffers if b is not None]
+        except AttributeError:  # Not a frame, or a cuDF that keeps its columns otherwise.
+            return [Span(id(value), sizeof(value))]
 
     def take_apart(self, value: Any) -> tuple[Any, Sequence[Span]]:
         header, frames = value.device_serialize()
