@@ -67,8 +67,7 @@ def test_the_profiler_rests_while_idle_and_still_sees_tasks():
         running(n_workers=1) as (_, client),
     ):
         wait_until(lambda: not any(client.run(is_sampling).values()))
-        client.submit(lambda: time.sleep(0.5)).result()
-        assert client.profile()["count"] > 5
+        assert client.submit(lambda: (time.sleep(0.2), is_sampling(get_worker()))).result()[1]
 
 
 def test_here_outside_a_worker():

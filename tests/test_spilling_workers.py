@@ -152,6 +152,7 @@ def test_values_travel_to_other_gpus_and_to_processes_without_one():
         return type(array).__name__, total(array), current_uuid() == here().gpus[0].uuid[4:]
 
     with running(cpu_workers=1) as (_, client):
+        client.amm.stop()  # It would drop the sender's copy.
         for step in ("device", "host", "disk"):
             nested = client.submit(lambda: {"arrays": [ones(9, 3)]}, workers=["gpu0"], pure=False)
             wait(nested)

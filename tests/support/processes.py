@@ -9,6 +9,8 @@ import time
 
 import psutil
 
+# A shell starts background jobs with SIGINT ignored, and that is inherited.
+_WITH_DEFAULT_SIGNALS = ["env", "--default-signal=INT,HUP"]
 RIG = [sys.executable, "-m", "dask_rig"]
 
 
@@ -89,7 +91,7 @@ class Commands:
         log = self.folder / f"output-{len(self._started)}.txt"
         with log.open("w") as file:
             process = Started(
-                list(map(str, command)),
+                [*_WITH_DEFAULT_SIGNALS, *map(str, command)],
                 env=env,
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,

@@ -7,6 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from distributed.protocol.serialize import deserialize_bytes, serialize_bytes
+
+from dask_rig.store import wire
 from dask_rig.store.finding import device_values
 
 _FACTS = ("shape", "dtype", "ndim", "nbytes")
@@ -63,7 +66,7 @@ class Handle:
         return 64
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return operator.getitem, ([self._cell.load()], 0)
+        return _unpickled, (serialize_bytes(self._cell.load(), on_error="raise"),)
 
     def __cupy_get_ndarray__(self) -> Any:
         return self._cell.load()
@@ -79,6 +82,15 @@ class Handle:
         return function(*unwrap(args), **unwrap(kwargs or {}))
 
     __hash__ = object.__hash__
+
+
+def _unpickled(serialised: bytes) -> Any:
+    """The real value, even where what holds the handle is to stay packed."""
+    reset = wire.stay_packed.set(False)
+    try:
+        return deserialize_bytes(serialised)
+    finally:
+        wire.stay_packed.reset(reset)
 
 
 def _forward(name: str, function: Callable[..., Any]) -> None:
