@@ -1,6 +1,7 @@
 """Inside a rank's process."""
 
 import contextlib
+import ctypes
 import os
 import pickle
 import socket
@@ -20,6 +21,8 @@ from dask_rig.gang.shard import Shard
 from dask_rig.store import pinned, wire
 from dask_rig.worker import channel, script_pickling
 from dask_rig.worker.import_hooks import when_imported
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ def main(worker: socket.socket, order: Mapping[str, Any]) -> int:
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     dask.config.config.update(pickle.loads(order["config"]))
     script_pickling.install_in_worker()
+    _stop_trimming_memory()
     rank, local_rank, size, attempt = (
         int(os.environ[name])
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT")
@@ -98,6 +102,18 @@ def main(worker: socket.socket, order: Mapping[str, Any]) -> int:
     # Leaving now would break the other ranks' connections, and hide who failed first.
     channel.receive(worker)
     return 0
+
+
+def _stop_trimming_memory() -> None:
+    """Dask has glibc return freed memory at once, so every step would fault it in again.
+
+    These are the thresholds that glibc would reach by itself, as it does under torchrun.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536":
+        del os.environ["MALLOC_TRIM_THRESHOLD_"]
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
 def _call(pickled: bytes) -> Any:
