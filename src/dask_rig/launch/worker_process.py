@@ -173,6 +173,8 @@ class WorkerProcess:
         while message := await worker.receive():
             if message["op"] == "running":
                 self.worker_address, self.worker_dir = message["address"], message["directory"]
+                # On a crowded host this can arrive before the keeper's word of the same.
+                self.pid = message["pid"]
                 self._running_since = time.monotonic()
                 keeper.send("limit", limit=order.memory_ceiling)
             elif message["op"] == "failed":

@@ -113,7 +113,9 @@ class _Life:
             await self._launcher.flush()
             return 1
         _on_sigterm(self._loop, self._launcher)
-        self._launcher.send("running", address=worker.address, directory=worker.local_directory)
+        self._launcher.send(
+            "running", pid=os.getpid(), address=worker.address, directory=worker.local_directory
+        )
         self._errands.append(asyncio.ensure_future(self._obey()))
         await worker.finished()
         self._guard.stop()

@@ -1,0 +1,23 @@
+import asyncio
+import socket
+
+from dask_rig.launch.worker_process import WorkerProcess
+from dask_rig.worker import channel
+
+
+def test_a_worker_that_reports_before_its_keeper_counts_as_running():
+    """Its nanny looks only once, when the report comes."""
+    seen = []
+
+    async def main():
+        process = WorkerProcess(lambda process, _: seen.append(process.is_running))
+        ours, theirs = socket.socketpair()
+        link = await channel.AsyncChannel.open(ours)
+        channel.send(theirs, "running", pid=7, address="tcp://127.0.0.1:1", directory="scratch")
+        theirs.shutdown(socket.SHUT_WR)
+        with theirs:
+            await process._listen_to_worker(link, link, type("Order", (), {"memory_ceiling": None}))
+        link.close()
+
+    asyncio.run(main())
+    assert seen == [True]
