@@ -109,6 +109,25 @@ def test_the_hand_made_way(tmp_path):
         assert client.gather(client.map(rank_task, [0, 1], resources={"GPUS": 1})) == [45, 45]
 
 
+def test_a_rank_is_ended_before_its_worker_even_within_its_own_limit():
+    def hold(size):
+        held = b"x" * size
+        gang.report(held=len(held))
+        time.sleep(60)
+
+    def grow(size):
+        sys.modules["__main__"].ballast = b"x" * size
+
+    with running(n_workers=1, memory_limit="700MiB") as (_, client):
+        pids = client.run(os.getpid)
+        handle = gang.submit(client, hold, 400 * 2**20)
+        next(handle.reports())
+        client.run(grow, 350 * 2**20)
+        with pytest.raises(gang.GangError, match=r"^rank 0 on \S+ was killed for outgrowing"):
+            handle.result(timeout=15)
+        assert client.run(os.getpid) == pids
+
+
 def test_every_way_of_failing_is_prompt_and_harmless(tmp_path):
     def bad_batch():
         raise KeyError("bad batch")

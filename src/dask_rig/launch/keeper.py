@@ -22,12 +22,14 @@ from typing import NoReturn
 from setproctitle import setproctitle
 
 from dask_rig.launch import prestart, processes
-from dask_rig.launch.tree_memory import TreeMemory
+from dask_rig.launch.tree_memory import TreeMemory, resident_under
 from dask_rig.worker import channel, siblings
 from dask_rig.worker.board import Board
 
 POLL_SECONDS = 0.1
 _LAUNCHER_CHECK_SECONDS = 0.5
+# From a worker's keeper to a rank's: end your tree, to spare mine.
+_OVER_LIMIT = signal.SIGUSR1
 
 #: Runs a worker in this process, given its channel and board.
 Live = Callable[[socket.socket, Board], NoReturn]
@@ -60,11 +62,14 @@ def fork_keeper(
         os.set_inheritable(descriptor, False)
     sys.stdout.flush()
     sys.stderr.flush()
+    # Held back until the new keeper has its own handler.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [_OVER_LIMIT])
     # If this fails, whoever asked sees the descriptors close.
     with contextlib.suppress(OSError):
         if request == b"fork" and (pid := os.fork()) == 0:
             close_ours()
             keep(descriptors, launcher_id, live)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     for descriptor in descriptors:
         os.close(descriptor)
     return request, pid
@@ -104,76 +109,103 @@ def _keep(descriptors: list[int], launcher_id: tuple[int, int], live: Live | Non
     for descriptor in (worker_end, *output):
         os.close(descriptor)
 
-    def fork_rank() -> bool:
-        return fork_keeper(requests, processes.identity(worker), live, close_ours)[0] == b"fork"
+    def fork_rank() -> tuple[bytes, int | None]:
+        return fork_keeper(requests, processes.identity(worker), live, close_ours)
 
     memory.follow(worker)
+    vigil = _Vigil(worker, watch, memory, board)
     channel.send(launcher, "started", keeper=processes.identity(keeper), worker=worker)
 
-    codes: dict[int, int] = {}
-    over_limit = _watch(
-        launcher, launcher_id, worker, watch, codes, memory, board, requests, fork_rank
-    )
-    if worker not in codes:
+    vigil.keep(launcher, launcher_id, requests, fork_rank)
+    if worker not in vigil.codes:
         processes.kill(-worker)
-    tree = {worker, *processes.kill_descendants(watch, codes)}
+    tree = {worker, *processes.kill_descendants(watch, vigil.codes)}
     board.remove_scratch()
-    code = codes.get(worker, -signal.SIGKILL)
-    channel.send(launcher, "ended", code=code, over_limit=over_limit, pids=tree)
+    code = vigil.codes.get(worker, -signal.SIGKILL)
+    channel.send(launcher, "ended", code=code, over_limit=vigil.over_limit, pids=tree)
 
 
-def _watch(
-    launcher: socket.socket,
-    launcher_id: tuple[int, int],
-    worker: int,
-    watch: processes.ChildWatch,
-    codes: dict[int, int],
-    memory: TreeMemory,
-    board: Board,
-    requests: socket.socket,
-    fork_rank: Callable[[], bool],
-) -> int | None:
-    """Returns once the tree must end: with its size, if that is the reason."""
-    poller = select.poll()
-    poller.register(launcher, select.POLLIN)
-    poller.register(watch, select.POLLIN)
-    poller.register(requests, select.POLLIN)
-    limit = None
-    next_poll = next_launcher_check = time.monotonic() + POLL_SECONDS
-    while True:
-        ready = dict(poller.poll(max(0, next_poll - time.monotonic()) * 1000))
-        if watch.fileno() in ready and worker in (ended := watch.reap()):
-            codes[worker] = ended[worker]
-            return None
-        if launcher.fileno() in ready:
-            message = channel.receive(launcher)
-            if message is None or message["op"] == "kill":
-                return None
-            limit = message["limit"]
-        if requests.fileno() in ready and not fork_rank():
-            poller.unregister(requests)
-        if (now := time.monotonic()) < next_poll:
-            continue
-        next_poll = now + POLL_SECONDS
-        # A fork of the launcher can hold its end of the channel open.
-        if now >= next_launcher_check:
-            next_launcher_check = now + _LAUNCHER_CHECK_SECONDS
-            if not processes.is_alive(*launcher_id):
-                return None
-        total, own = memory.poll()
-        if limit and total > limit:
-            total, own = memory.poll(exactly=True)
-            if total > limit:
-                return total
-        board.memory_offset = total - own
+class _Vigil:
+    """The keeper's wait for the moment when its tree must end."""
+
+    def __init__(
+        self, worker: int, watch: processes.ChildWatch, memory: TreeMemory, board: Board
+    ) -> None:
+        #: The worker's exit code, once it has one.
+        self.codes: dict[int, int] = {}
+        #: The tree's size, if that is why it must end.
+        self.over_limit: int | None = None
+        self._worker, self._watch, self._memory, self._board = worker, watch, memory, board
+        self._limit: int | None = None
+        self._rank_keepers: set[int] = set()
+        self._sacrificed: int | None = None
+
+    def keep(
+        self,
+        launcher: socket.socket,
+        launcher_id: tuple[int, int],
+        requests: socket.socket,
+        fork_rank: Callable[[], tuple[bytes, int | None]],
+    ) -> None:
+        signal.signal(_OVER_LIMIT, self._give_way)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [_OVER_LIMIT])
+        poller = select.poll()
+        for source in (launcher, self._watch, requests):
+            poller.register(source, select.POLLIN)
+        next_poll = next_launcher_check = time.monotonic() + POLL_SECONDS
+        while self.over_limit is None:
+            ready = dict(poller.poll(max(0, next_poll - time.monotonic()) * 1000))
+            if self._watch.fileno() in ready:
+                ended = self._watch.reap()
+                self._rank_keepers -= ended.keys()
+                if self._worker in ended:
+                    self.codes[self._worker] = ended[self._worker]
+                    return
+            if launcher.fileno() in ready:
+                message = channel.receive(launcher)
+                if message is None or message["op"] == "kill":
+                    return
+                self._limit = message["limit"]
+            if requests.fileno() in ready:
+                request, pid = fork_rank()
+                self._rank_keepers.update([pid] if pid else [])
+                if request != b"fork":
+                    poller.unregister(requests)
+            if (now := time.monotonic()) < next_poll:
+                continue
+            next_poll = now + POLL_SECONDS
+            # A fork of the launcher can hold its end of the channel open.
+            if now >= next_launcher_check:
+                next_launcher_check = now + _LAUNCHER_CHECK_SECONDS
+                if not processes.is_alive(*launcher_id):
+                    return
+            self._check_memory()
+
+    def _check_memory(self) -> None:
+        total, own = self._memory.poll()
+        if self._limit and total > self._limit:
+            total, own = self._memory.poll(exactly=True)
+        if not self._limit or total <= self._limit:
+            self._board.memory_offset = total - own
+        elif not self._rank_keepers:
+            self.over_limit = total
+        elif self._sacrificed not in self._rank_keepers:
+            # A rank can pass its own limit and its worker's between two polls. It goes
+            # first, since the worker holds data.
+            self._sacrificed = max(self._rank_keepers, key=resident_under)
+            processes.kill(self._sacrificed, _OVER_LIMIT)
+
+    def _give_way(self, *_: object) -> None:
+        self.over_limit = resident_under(os.getpid()) or 1
 
 
 def _become_worker(order: channel.Message, keeper: int) -> None:
     processes.die_with_parent(keeper)
     # A session of its own, so that a task that signals its group reaches no other worker.
     os.setsid()
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    for signum in (signal.SIGTERM, signal.SIGHUP, _OVER_LIMIT):
+        signal.signal(signum, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [_OVER_LIMIT])
     signal.signal(signal.SIGINT, signal.default_int_handler)
     setproctitle(_title(order))
 

@@ -94,6 +94,11 @@ class TreeMemory:
         self._measuring_took = time.process_time() - spent
 
 
+def resident_under(root: int) -> int:
+    """A rough size of a process's descendants, with shared pages counted in each."""
+    return sum(map(_rss, processes.descendants(root)))
+
+
 def _rss(pid: int) -> int:
     fields = processes.read(pid, "statm").split()
     return int(fields[1]) * _PAGE if fields else 0
