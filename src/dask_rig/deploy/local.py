@@ -9,13 +9,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from dask.utils import format_bytes, parse_bytes, parse_timedelta
-from distributed import Adaptive, Scheduler, Security, Status
-from distributed.comm.addressing import parse_host_port
+from distributed import Adaptive, Status
 from distributed.exceptions import WorkerStartTimeoutError
-from distributed.utils import get_ip_interface
 
 from dask_rig import distributed_internals
 from dask_rig.deploy.preparation import prepare, warn
+from dask_rig.deploy.scheduler import (
+    ON_OWN_ADDRESS,
+    make_scheduler,
+    scheduler_error,
+    scheduler_options,
+)
 from dask_rig.errors import LaunchError, OptionError, RigError
 from dask_rig.launch import network, prestart
 from dask_rig.launch.launcher import Launcher
@@ -26,10 +30,6 @@ from dask_rig.options.values import MAX_WORKERS
 from dask_rig.planning import Plan, Slot
 from dask_rig.planning.planner import another_like
 from dask_rig.planning.records import Name, counted
-
-LOOPBACK = "127.0.0.1"
-DASHBOARD_PORT = 8787
-_ON_OWN_ADDRESS = f"port {DASHBOARD_PORT} on the scheduler's address"
 
 
 class LocalRigCluster(distributed_internals.ReconcilingCluster):
@@ -49,7 +49,7 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
         *,
         name: str | None = None,
         scheduler_port: int = 0,
-        dashboard_address: str | int | None = _ON_OWN_ADDRESS,
+        dashboard_address: str | int | None = ON_OWN_ADDRESS,
         worker_dashboard_address: str | None = None,
         services: Mapping[str, Any] | None = None,
         worker_services: Mapping[str, Any] | None = None,
@@ -75,7 +75,7 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
                 network.refuse_unusable(slot)
             security = network.security_of(self.options)
             scheduler = {
-                **_scheduler_options(self.options, security, dashboard_address),
+                **scheduler_options(self.options, security, dashboard_address),
                 "port": scheduler_port,
                 "services": services,
                 "service_kwargs": service_kwargs,
@@ -94,7 +94,7 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
         try:
             super().__init__(  # type: ignore[no-untyped-call]
                 name=name,
-                scheduler={"cls": _make_scheduler, "options": scheduler},
+                scheduler={"cls": make_scheduler, "options": scheduler},
                 workers=dict(list(specs.items())[: len(self.rig_plan)]),
                 worker=next(iter(specs.values())),
                 loop=loop,
@@ -106,7 +106,7 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
         except BaseException as error:
             self.abandon_start()
             if isinstance(error, RuntimeError) and not isinstance(error, RigError):
-                raise _scheduler_error(error, scheduler_port) from error
+                raise scheduler_error(error, scheduler_port) from error
             raise
 
     def _check(self, machine: Machine, options: Options) -> None:
@@ -299,40 +299,3 @@ def _spec(slot: Slot) -> dict[str, Any]:
     """SpecCluster reads the threads and memory, to adapt by cores or by memory."""
     options = {"slot": slot, "nthreads": slot.nthreads, "memory_limit": slot.memory_limit or 1}
     return {"cls": RigNanny, "options": options}
-
-
-def _scheduler_error(error: BaseException, port: int) -> LaunchError:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    mend = (
-        f"; choose another scheduler_port than {port}"
-        if isinstance(error, OSError) and port
-        else ""
-    )
-    return LaunchError(f"the scheduler failed to start: {error}{mend}")
-
-
-def _make_scheduler(**options: Any) -> Scheduler:
-    with distributed_internals.servers_without_gpu_metrics():
-        return Scheduler(**options)
-
-
-def _scheduler_options(options: Options, security: Security, dashboard: Any) -> dict[str, Any]:
-    scheme, _, host = (options.host or ("" if options.interface else LOOPBACK)).rpartition("://")
-    protocol = options.protocol or scheme or ("tls" if security.require_encryption else "tcp")
-    own_address = get_ip_interface(options.interface) if options.interface else host
-    if dashboard is None or dashboard is _ON_OWN_ADDRESS:
-        # Dask serves its health and metrics routes even without a dashboard.
-        port = DASHBOARD_PORT if dashboard else 0
-        address: Any = [(parse_host_port(own_address, 0)[0], port)]
-    else:
-        address = dashboard
-    return {
-        "host": host or None,
-        "interface": options.interface,
-        "protocol": f"{protocol.removesuffix('://')}://",
-        "security": security,
-        "scheduler_file": options.scheduler_file,
-        "dashboard": dashboard is not None,
-        "dashboard_address": address,
-    }
