@@ -24,6 +24,10 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     )
 ).rstrip(":")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# No test may look for a cloud's metadata, or use its user's account.
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+
+pytest_plugins = ["support.labs"]
 
 
 @pytest.hookimpl(tryfirst=True)

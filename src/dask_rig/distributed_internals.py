@@ -4,6 +4,7 @@ tests/test_distributed_internals.py fails, by name, when one of them changes.
 """
 
 import contextlib
+import datetime
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,10 +14,12 @@ from typing import Any
 import distributed.system_monitor
 import distributed.worker
 import pynvml
-from distributed import Reschedule, SpecCluster, Status, Worker
+from distributed import Adaptive, Reschedule, SpecCluster, Status, Worker
 from distributed import worker_state_machine as events
 from distributed.deploy.cluster import Cluster
 from distributed.diagnostics import nvml
+
+from dask_rig.errors import RigError
 
 
 def _start_nvml_if_possible() -> None:
@@ -149,6 +152,9 @@ class ReconcilingCluster(SpecCluster):
     def before_start(self) -> None:
         """Called on the cluster's loop before the scheduler is made."""
 
+    async def after_start(self) -> None:
+        """Called once the scheduler is up. If it raises, the cluster closes."""
+
     async def reconcile(self) -> None:
         """Make `workers` match `worker_spec`. Calls never overlap."""
 
@@ -156,8 +162,20 @@ class ReconcilingCluster(SpecCluster):
         """Called while the scheduler is still up."""
 
     async def _start(self) -> None:
+        is_first = self.status == Status.created
         self.before_start()
-        await super()._start()  # type: ignore[no-untyped-call]
+        try:
+            await super()._start()  # type: ignore[no-untyped-call]
+        except RuntimeError as error:
+            if isinstance(error.__cause__, RigError):
+                raise error.__cause__ from error.__cause__.__cause__
+            raise
+        try:
+            if is_first:
+                await self.after_start()
+        except BaseException:
+            await self._close()
+            raise
 
     async def _correct_state_internal(self) -> None:
         async with self._lock:
@@ -180,10 +198,24 @@ class ReconcilingCluster(SpecCluster):
 
     def abandon_start(self) -> None:
         """Release what a constructor that raised has left running."""
+        if not hasattr(self, "_loop_runner"):
+            self.status = Status.closed
+            return
         with contextlib.suppress(Exception):
             self.sync(self.before_close)  # type: ignore[no-untyped-call]
             self.close(timeout=10)
         self._loop_runner.stop()
+
+    def adopt_adaptive(self, make: Callable[[], Adaptive]) -> Adaptive:
+        """Unlike `adapt`, this keeps no settings from the call before."""
+        if self._adaptive is not None:
+            self._adaptive.stop()
+        self._adaptive = adaptive = make()
+        return adaptive
+
+    def keep_log_line(self, text: str) -> None:
+        """For `get_logs`."""
+        self._cluster_manager_logs.append((datetime.datetime.now(), text))
 
     @property
     def is_adaptive(self) -> bool:

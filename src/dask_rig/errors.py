@@ -65,3 +65,9 @@ def nearest(name: str, valid: Iterable[str], cutoff: float = 0.0) -> str | None:
     import difflib
 
     return next(iter(difflib.get_close_matches(name, list(valid), n=1, cutoff=cutoff)), None)
+
+
+def missing_extra(feature: str, package: str, extra: str) -> ImportError:
+    return ImportError(
+        f"{feature} needs {package}; install that, or dask-rig with its [{extra}] extra"
+    )

@@ -43,3 +43,12 @@ def wait_replaced(client, name, old_address, seconds=30):
 
 def events(client, action):
     return [event for _, event in client.get_events("dask-rig") if event["action"] == action]
+
+
+def listening():
+    """The addresses that this process, or any above it up to its launcher, listens on."""
+    import psutil
+
+    family = [psutil.Process(), *psutil.Process().parents()[:3]]
+    sockets = (socket for process in family for socket in process.net_connections())
+    return {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"}

@@ -1,6 +1,8 @@
 """`dask-rig worker`, also `python -m dask_rig.cli.worker`."""
 
 import asyncio
+import contextlib
+import os
 import signal
 from typing import Any
 
@@ -10,7 +12,10 @@ from dask_rig import __version__
 from dask_rig.cli.flags import given_flags, worker_flags
 from dask_rig.cli.reporting import logger, plain_reports
 from dask_rig.deploy.host import RigWorker
-from dask_rig.errors import nearest
+from dask_rig.deploy.remote import with_job_variables
+from dask_rig.deploy.reports import report_failure, report_ready
+from dask_rig.errors import RigError, nearest
+from dask_rig.options.command_line import PACKED_FLAG, unpack
 
 _INTERRUPT_SECONDS = 2.0
 
@@ -18,39 +23,56 @@ _INTERRUPT_SECONDS = 2.0
 @click.command(name="worker", context_settings={"ignore_unknown_options": True})
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[SCHEDULER] [PRELOAD_ARGV]")
 @worker_flags()
+# For our own cluster classes.
+@click.option("--managed", is_flag=True, hidden=True)
+@click.option(PACKED_FLAG, "packed", hidden=True)
 @click.version_option(__version__, prog_name="dask-rig")
-def main(arguments: tuple[str, ...], **flags: Any) -> None:
+def main(
+    arguments: tuple[str, ...],
+    managed: bool = False,
+    packed: str | None = None,
+    **flags: Any,
+) -> None:
     """Start this host's workers for a running scheduler.
 
     SIGTERM makes them hand their results to other workers before they exit.
     Ctrl-C, or a second signal, stops them at once.
     """
     options = given_flags(flags)
-    scheduler, rest = _split(list(arguments), has_preload="preload" in options)
-    if rest:
-        options["preload_argv"] = rest
+    if name := os.environ.get("DASK_WORKER_NAME"):  # Set by Dask's Kubernetes operator.
+        options.setdefault("name", name)
+    rest = list(arguments)
+    scheduler = rest.pop(0) if rest and not rest[0].startswith("-") else None
     with plain_reports():
+        try:
+            options.update(unpack(packed) if packed else {})
+            if rest:
+                options["preload_argv"] = _for_preload(rest, "preload" in options)
+        except (click.UsageError, RigError) as error:
+            report_failure(scheduler, options, error)
+            raise
+        if managed and "local_directory" in options:
+            options["local_directory"] = with_job_variables(str(options["local_directory"]))
         workers = RigWorker(scheduler, asynchronous=True, **options)
         from distributed.config import get_loop_factory
 
         with asyncio.Runner(loop_factory=get_loop_factory()) as runner:
-            runner.run(_serve(workers))
+            runner.run(_serve(workers, managed))
 
 
-def _split(arguments: list[str], has_preload: bool) -> tuple[str | None, list[str]]:
-    """What click did not recognise: the scheduler, and arguments for a preload."""
-    scheduler = arguments.pop(0) if arguments and not arguments[0].startswith("-") else None
-    if arguments and not has_preload:
+def _for_preload(arguments: list[str], has_preload: bool) -> list[str]:
+    """What click did not recognise."""
+    if not has_preload:
         flag = next((word for word in arguments if word.startswith("-")), None)
         if flag is None:
             raise click.UsageError(f"unexpected argument {arguments[0]!r} after the scheduler")
         known = [name for param in main.params for name in (*param.opts, *param.secondary_opts)]
         flag = flag.partition("=")[0]
         raise click.UsageError(f"unknown option {flag}; did you mean {nearest(flag, known)}?")
-    return scheduler, arguments
+    return arguments
 
 
-async def _serve(workers: RigWorker) -> None:
+async def _serve(workers: RigWorker, managed: bool) -> None:
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for signum in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signum, signals.put_nowait, signum)
@@ -69,6 +91,10 @@ async def _serve(workers: RigWorker) -> None:
     async def work() -> None:
         await workers
         logger.info("all workers have joined %s", workers.scheduler_address)
+        if managed:
+            address, name = str(workers.scheduler_address), workers.options.name
+            with contextlib.suppress(OSError):  # Then the workers are leaving too.
+                await report_ready(address, workers.security, name, workers.slots)
         await workers.finished()
 
     try:

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import secrets
 from collections.abc import Callable, Coroutine, Generator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from dask_rig.deploy import claims
 from dask_rig.deploy.preparation import prepare
-from dask_rig.errors import LaunchError, OptionError
+from dask_rig.deploy.reports import report_failure
+from dask_rig.errors import LaunchError, OptionError, RigError
 from dask_rig.launch import prestart
 from dask_rig.machine import Machine
 from dask_rig.options import Options
@@ -30,6 +33,8 @@ class RigWorker:
     """
 
     _defaults: ClassVar[Mapping[str, Any]] = {}
+    #: What to plan for, if not what this process finds.
+    _granted: Machine | None = None
 
     def __init__(
         self, scheduler: Any = None, *, asynchronous: bool | None = None, **options: Any
@@ -38,10 +43,17 @@ class RigWorker:
         self._was_abandoned = False
         self._runner: LoopRunner | None = None
         self._starting: asyncio.Future[None] | None = None
+        # Whoever holds the cluster object sees the error itself.
+        is_remote = not hasattr(scheduler, "scheduler_address")
+        self._complain = (
+            functools.partial(report_failure, scheduler, options) if is_remote else None
+        )
         try:
             self._prepare(scheduler, options)
-        except BaseException:
+        except BaseException as error:
             prestart.discard_spare()
+            if self._complain and isinstance(error, RigError):
+                self._complain(error)
             raise
         if asynchronous is False or (asynchronous is None and not _in_running_loop()):
             self._start_on_own_loop()
@@ -54,7 +66,9 @@ class RigWorker:
         address = getattr(scheduler, "scheduler_address", scheduler)
         if address is not scheduler and given.get("security") is None and not given.get("tls_cert"):
             given = {**given, "security": scheduler.security}
-        self.options, self.rig_plan = prepare(given, self._defaults, self._check)
+        self.options, self.rig_plan = prepare(
+            given, self._defaults, self._check, machine=self._granted
+        )
         options = self.options
         if address and options.scheduler_file:
             raise OptionError("give the scheduler's address or a scheduler_file, not both")
@@ -74,11 +88,11 @@ class RigWorker:
 
         for slot in self.rig_plan:
             network.refuse_unusable(slot)
-        self._security = network.security_of(options)
+        self.security = network.security_of(options)
         if options.scheduler_file:
             address = network.read_scheduler_file(options.scheduler_file)
         self.scheduler_address: str | None = address and network.full_scheduler_address(
-            address, self._security, options
+            address, self.security, options
         )
         # Names must differ across hosts, and across launches on one host.
         prefix = f"{self.machine.hostname.partition('.')[0]}-{secrets.token_hex(3)}"
@@ -88,7 +102,12 @@ class RigWorker:
             else slot
             for slot in self.rig_plan
         ]
-        self._launcher = Launcher(options, self._security)
+        self._launcher = Launcher(options, self.security)
+        claims.claim(self)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._launcher.is_closed
 
     def _check(self, machine: Machine, options: Options) -> None:
         self.machine = machine
@@ -102,6 +121,7 @@ class RigWorker:
     async def _launch(self) -> None:
         from dask_rig.launch import network
 
+        has_answered = False
         try:
             self._launcher.warm_up(self.slots)
             if self.scheduler_address is None:
@@ -110,15 +130,18 @@ class RigWorker:
                     await network.wait_for_scheduler_file(
                         self.options.scheduler_file, self.options
                     ),
-                    self._security,
+                    self.security,
                     self.options,
                 )
-            await network.wait_for_scheduler(self.scheduler_address, self._security, self.options)
+            await network.wait_for_scheduler(self.scheduler_address, self.security, self.options)
+            has_answered = True
             if not self.nannies:
                 self._make_nannies(self.scheduler_address)
             await self._launcher.start(self.nannies)
-        except BaseException:
+        except BaseException as error:
             await self._launcher.close(0)
+            if self._complain and isinstance(error, RigError) and has_answered:
+                await asyncio.to_thread(self._complain, error)
             raise
 
     async def _start(self) -> Self:
@@ -187,7 +210,7 @@ class RigWorker:
             # A notebook has a running loop, but `with` asks for blocking behaviour.
             from dask_rig.launch.launcher import Launcher
 
-            self.nannies, self._launcher = [], Launcher(self.options, self._security)
+            self.nannies, self._launcher = [], Launcher(self.options, self.security)
             self._start_on_own_loop()
         return self
 

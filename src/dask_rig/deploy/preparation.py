@@ -9,6 +9,7 @@ from typing import Any
 
 from dask_rig.errors import OptionError, RigWarning
 from dask_rig.machine import Machine, probe
+from dask_rig.machine.limits import within_totals
 from dask_rig.machine.packages import refuse_missing_packages
 from dask_rig.options import Options, resolve
 from dask_rig.planning import Plan, plan
@@ -21,6 +22,7 @@ def prepare(
     defaults: Mapping[str, Any],
     check: Callable[[Machine, Options], None],
     scalable: bool = False,
+    machine: Machine | None = None,
 ) -> tuple[Options, Plan]:
     """Resolve, probe and plan, and say what the user should know about the plan."""
     keywords = dict(given)
@@ -30,7 +32,7 @@ def prepare(
             "distributed.LocalCluster for workers in threads"
         )
     options = resolve(keywords, defaults)
-    machine = probe()
+    machine = within_totals(machine or probe(), options)
     check(machine, options)
     planned = plan(machine, options, scalable=scalable)
     for slot in (*planned.slots, *planned.spare):

@@ -1,5 +1,7 @@
 """The scheduler that a cluster class runs in the caller's process."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from distributed import Scheduler, Security
@@ -7,6 +9,7 @@ from distributed.comm.addressing import parse_host_port
 from distributed.utils import get_ip_interface
 
 from dask_rig import distributed_internals
+from dask_rig.deploy.keys import protocol_of
 from dask_rig.errors import LaunchError
 from dask_rig.options import Options
 
@@ -50,3 +53,39 @@ def scheduler_options(options: Options, security: Security, dashboard: Any) -> d
         "dashboard": dashboard is not None,
         "dashboard_address": address,
     }
+
+
+def settings_among(
+    keywords: dict[str, Any], scheduler_options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """On a cluster that spans hosts, these two keywords are the scheduler's. Removes them."""
+    own: dict[str, Any] = {
+        name: keywords.pop(name) for name in ("host", "dashboard_address") if name in keywords
+    }
+    return {**(scheduler_options or {}), **own}
+
+
+def reachable_settings(
+    given: Mapping[str, Any], options: Options, security: Security
+) -> dict[str, Any]:
+    """For a scheduler that other hosts reach. Its HTTP routes have no TLS, so stay on loopback."""
+    settings = {"port": 0, "protocol": protocol_of(options, security), "security": security}
+    if options.interface and not given.get("host"):
+        settings["interface"] = options.interface
+    if options.scheduler_file:
+        settings["scheduler_file"] = options.scheduler_file
+    address = given.get("dashboard_address", f"{LOOPBACK}:{DASHBOARD_PORT}")
+    has_page = address is not None and given.get("dashboard") is not False
+    page = {"dashboard": has_page, "dashboard_address": address or f"{LOOPBACK}:0"}
+    return {**settings, **given, **page}
+
+
+def is_loopback(dashboard_address: Any) -> bool:
+    return str(dashboard_address).startswith((LOOPBACK, "localhost"))
+
+
+def link_to_dashboard(usual: str, dashboard_address: Any) -> str:
+    """Dask's link names the scheduler's host, even if the dashboard is on loopback."""
+    if not is_loopback(dashboard_address):
+        return usual
+    return re.sub(r"^(https?://)[^/]+(:\d+/)", rf"\g<1>{LOOPBACK}\2", usual)

@@ -1,6 +1,7 @@
 """Workers that leave in good order: which go together, and what happens afterwards."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from dask_rig.launch.drain import hand_over
 from dask_rig.launch.nanny import RigNanny
+from dask_rig.launch.worker_process import WorkerProcess
 
 if TYPE_CHECKING:
     from dask_rig.launch.launcher import Launcher
@@ -86,10 +88,22 @@ class Departures:
         deadline = time.monotonic() + timeout
         allowed = timeout - min(_MOST_CLOSING_SECONDS, timeout * _CLOSING_SHARE)
         scheduler = nannies[0].scheduler_addr, nannies[0].connection_args
-        patience = timeout / 2 if finish_tasks else 0
-        if trouble := await hand_over(running, *scheduler, allowed, patience):
+        for process in running:
+            process.tell("drain")
+        addresses = [process.worker_address for process in running]
+        waiting = functools.partial(_wait_idle, running, timeout / 2) if finish_tasks else None
+        if trouble := await hand_over(addresses, *scheduler, allowed, waiting):
             names = ", ".join(str(nanny.name) for nanny in nannies if nanny.process in running)
             text = f"results held only by {names} may be lost: {trouble}"
             self._launcher.report("drain-incomplete", text)
         closing = min(_MOST_CLOSING_SECONDS, (deadline - time.monotonic()) / 2)
         await asyncio.gather(*(process.kill(closing, reason) for process in running))
+
+
+async def _wait_idle(leaving: Sequence[WorkerProcess], timeout: float) -> None:
+    waits = [asyncio.ensure_future(process.idle.wait()) for process in leaving]
+    try:
+        await asyncio.wait(waits, timeout=timeout)
+    finally:
+        for wait in waits:
+            wait.cancel()

@@ -1,45 +1,41 @@
 """Moving results off workers that are about to leave."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from distributed import rpc
-
-from dask_rig.launch.worker_process import WorkerProcess
 
 _RETRY_SECONDS = 0.5
 
 
 async def hand_over(
-    leaving: Sequence[WorkerProcess],
+    addresses: Sequence[str | None],
     scheduler_address: str,
     connection_args: dict[str, Any],
     timeout: float,
-    patience: float,
+    finish_tasks: Callable[[], Awaitable[None]] | None,
+    close: bool = False,
 ) -> str | None:
     """Take these workers out of the cluster, their results first.
 
     They go to the scheduler in one request, so none is chosen to receive from another.
-    Running tasks get `patience` seconds to finish. Returns what went wrong, if anything.
+    `finish_tasks` waits for their running tasks. Returns what went wrong, if anything.
     """
-    addresses = [process.worker_address for process in leaving]
-    for process in leaving:
-        process.tell("drain")
     try:
         async with (
             asyncio.timeout(timeout),
             rpc(scheduler_address, connection_args=connection_args) as scheduler,
         ):
             remaining, peers = await _survey(scheduler, addresses)
-            if peers and patience:
+            if peers and finish_tasks:
                 await asyncio.gather(
                     scheduler.retire_workers(workers=remaining, remove=False),
-                    _wait_idle(leaving, patience),
+                    finish_tasks(),
                 )
             while remaining and peers:
                 able = [peer for peer, status in peers.items() if status == "running"]
-                await scheduler.retire_workers(workers=remaining, remove=True)
+                await scheduler.retire_workers(workers=remaining, close_workers=close)
                 remaining, peers = await _survey(scheduler, addresses)
                 if remaining and able and all(peers.get(peer) == "running" for peer in able):
                     # Dask moves nothing off a worker that holds an actor.
@@ -52,10 +48,10 @@ async def hand_over(
             for address in remaining:
                 # Expected, so that the tasks it was running are not suspected of killing it.
                 await scheduler.unregister(
-                    address=address, expected=True, close=False, stimulus_id="dask-rig-drain"
+                    address=address, expected=True, close=close, stimulus_id="dask-rig-drain"
                 )
     except TimeoutError:
-        return f"drain_timeout passed after {timeout:.3g} s"
+        return f"time ran out after {timeout:.3g} s"
     except OSError as error:
         return f"the scheduler could not be reached ({error})"
     return None
@@ -82,12 +78,3 @@ async def _copy_results(
             reply = await receiver.gather(who_has={key: [source] for key in wanted})
         failed = set(reply.get("keys", ()))
         await scheduler.add_keys(worker=peer, keys=[key for key in wanted if key not in failed])
-
-
-async def _wait_idle(leaving: Sequence[WorkerProcess], timeout: float) -> None:
-    waits = [asyncio.ensure_future(process.idle.wait()) for process in leaving]
-    try:
-        await asyncio.wait(waits, timeout=timeout)
-    finally:
-        for wait in waits:
-            wait.cancel()

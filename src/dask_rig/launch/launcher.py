@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib
 import logging
 import os
 import resource
@@ -22,7 +21,6 @@ from dask_rig.launch.nanny import RigNanny
 from dask_rig.launch.templates import Recipe, Template, TemplatePool
 from dask_rig.options import Options
 from dask_rig.planning import Slot
-from dask_rig.worker.ucx import start_ucx
 
 EVENT_TOPIC = "dask-rig"
 _EVENT_SECONDS, _LAST_EVENTS_SECONDS = 10.0, 0.3
@@ -56,12 +54,9 @@ class Launcher:
         self._crowding = len(slots) / len(os.sched_getaffinity(0))
         for slot in slots:
             self.template_for(slot, orders.full_environ(orders.nanny_environ(slot)))
-        if self.options.uses_ucx:
-            start_ucx(self.options, has_gpu=False)
+        network.prepare_transport(self.options)
         # Slow the first time, when the scheduler would call it with a worker waiting.
         get_versions()
-        # So that this program can scatter device arrays.
-        importlib.import_module("dask_rig.store")
 
     def template_for(
         self, slot: Slot, environ: Mapping[str, str], plugins: tuple[Hashable, ...] = ()

@@ -18,14 +18,15 @@ from dask_rig.errors import LaunchError, OptionError, TransportError
 from dask_rig.options import Options
 from dask_rig.options.declarations import UCX_TRANSPORTS
 from dask_rig.planning import Slot
+from dask_rig.worker.ucx import start_ucx
 
-_TLS_ROLES = ("client", "scheduler", "worker")
+TLS_ROLES = ("client", "scheduler", "worker")
 
 
 def security_of(options: Options) -> Security:
     if options.tls_cert:
         files = {"cert": options.tls_cert, "key": options.tls_key}
-        keys = {f"tls_{role}_{kind}": file for role in _TLS_ROLES for kind, file in files.items()}
+        keys = {f"tls_{role}_{kind}": file for role in TLS_ROLES for kind, file in files.items()}
         security = Security(tls_ca_file=options.tls_ca_file, **keys)
     elif options.security is True:
         security = Security.temporary()
@@ -151,3 +152,11 @@ def listening_arguments(slot: Slot, scheduler_address: str) -> dict[str, Any]:
         "worker_port": list(worker_ports) or 0,
         "port": list(slot.nanny_ports) or 0,
     }
+
+
+def prepare_transport(options: Options) -> None:
+    """For a process that has a scheduler, nannies or a client, but no GPU of its own."""
+    if options.uses_ucx:
+        start_ucx(options, has_gpu=False)
+    # So that this program can scatter device arrays.
+    importlib.import_module("dask_rig.store")

@@ -1,9 +1,15 @@
-"""Caps on this process's memory and CPU time: cgroups, rlimits and the Slurm allocation."""
+"""Caps on this process's memory and CPU time: cgroups, rlimits and a batch allocation."""
 
+import contextlib
+import dataclasses
 import re
 import resource
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
+
+from dask_rig.machine.records import Machine
+from dask_rig.options import Options
+from dask_rig.options.values import Share
 
 _MEMORY_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
@@ -88,3 +94,41 @@ def slurm_memory(environ: Mapping[str, str]) -> int | None:
         or count("MEM_PER_GPU") * count("GPUS_ON_NODE")
     )
     return mebibytes * 2**20 or None
+
+
+def _condor_slot(environ: Mapping[str, str], attribute: str) -> int | None:
+    path = environ.get("_CONDOR_MACHINE_AD")
+    found = path and re.search(rf"^{attribute} = (\d+)$", _read(Path(path)), re.MULTILINE)
+    return _positive(found[1]) if found else None
+
+
+def batch_cpus(environ: Mapping[str, str]) -> dict[str, int | None]:
+    """The cores that each queue says this job has."""
+    return {
+        "Slurm": slurm_cpus(environ),
+        "PBS": _positive(environ.get("NCPUS")) if "PBS_JOBID" in environ else None,
+        "LSF": _positive(environ.get("LSB_DJOB_NUMPROC")),
+        "SGE": _positive(environ.get("NSLOTS")) if "SGE_ROOT" in environ else None,
+        "HTCondor": _condor_slot(environ, "Cpus"),
+    }
+
+
+def batch_memory(environ: Mapping[str, str]) -> dict[str, int | None]:
+    """PBS and SGE state theirs only as a cgroup or an rlimit."""
+    limits = {
+        "Slurm": slurm_memory(environ),
+        "HTCondor": (_condor_slot(environ, "Memory") or 0) * 2**20 or None,
+    }
+    with contextlib.suppress(KeyError, ValueError):
+        limits["LSF"] = int(environ["LSB_CG_MEMLIMIT"], 0) or None
+    return limits
+
+
+def within_totals(machine: Machine, options: Options) -> Machine:
+    """The machine, with the user's own caps among its limits."""
+    cpu_limits, memory_limits = dict(machine.cpu_limits), dict(machine.memory_limits)
+    if options.total_cores:
+        cpu_limits["total_cores"] = options.total_cores
+    if size := options.total_memory:
+        memory_limits["total_memory"] = size.of(machine.memory) if isinstance(size, Share) else size
+    return dataclasses.replace(machine, cpu_limits=cpu_limits, memory_limits=memory_limits)

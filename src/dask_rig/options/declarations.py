@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dask_rig.errors import OptionError
 from dask_rig.options import values
 from dask_rig.options.values import MAX_WORKERS, GpuChoice, Size
 
@@ -75,7 +74,8 @@ class Options:
     )
     workers: tuple[Mapping[str, Any], ...] | None = option(
         values.worker_overrides,
-        'Unlike workers, each with its own overrides: [{"gpus": [0]}, {"gpus": "none"}].',
+        'Unlike workers, each with its own overrides: [{"gpus": [0]}, {"gpus": "none"}]. '
+        "Dask's spec form, a mapping of cls and opts, works too.",
         metavar="JSON",
     )
     visibility: Literal["own", "all"] | None = option(
@@ -90,6 +90,17 @@ class Options:
         "The worker's name. Several workers are called NAME-0, NAME-1 and so on.",
         metavar="NAME",
         per_worker=True,
+    )
+
+    total_cores: int | None = option(
+        values.whole_number(1, values.MAX_THREADS),
+        "Plan for at most this many of the host's cores.",
+        metavar="N",
+    )
+    total_memory: Size = option(
+        values.size,
+        "Plan for at most this much of the host's memory: a size, a fraction or a percentage.",
+        metavar="SIZE",
     )
 
     # What each worker gets
@@ -459,11 +470,7 @@ class Options:
                 value = declaration.default
             if value is None:
                 continue
-            try:
-                object.__setattr__(self, name, declaration.parse(value))
-            except ValueError as error:
-                shown = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
-                raise OptionError(f"bad {name} {shown[:80]!r}: {error}") from None
+            object.__setattr__(self, name, values.checked(name, declaration.parse, value))
         if self.protocol is None and any(getattr(self, name) for name in UCX_TRANSPORTS):
             object.__setattr__(self, "protocol", "ucx")
 

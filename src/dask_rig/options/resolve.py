@@ -26,9 +26,19 @@ _RESERVED = {"self", "scheduler_ip", "scheduler_port", "http_prefix", "handlers"
 
 def resolve(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Options:
     """What was given wins over the config, which wins over the defaults."""
-    options = Options(**{**(defaults or {}), **_from_config(), **_as_fields(given)})
+    options = Options(**merged(given, defaults))
     refuse_conflicts(options)
     return options
+
+
+def merged(given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The values that `resolve` would parse, as they were written, by their own names."""
+    return {**(defaults or {}), **_from_config(), **_as_fields(given)}
+
+
+def canonical(spelling: str) -> str | None:
+    """The option's own name, if there is such an option."""
+    return _CANONICAL.get(spelling.replace("-", "_").lower())
 
 
 def from_keywords(base: Options | Mapping[str, Any] | None, keywords: Mapping[str, Any]) -> Options:
@@ -51,9 +61,9 @@ def with_overrides(options: Options, overrides: Mapping[str, Any]) -> Options:
         shared, value = getattr(options, name), getattr(own, name)
         both_map = isinstance(shared, Mapping) and isinstance(value, Mapping)
         changes[name] = {**shared, **value} if both_map else value
-    merged = dataclasses.replace(options, **changes)
-    refuse_conflicts(merged)
-    return merged
+    own = dataclasses.replace(options, **changes)
+    refuse_conflicts(own)
+    return own
 
 
 def _by_canonical_name(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -62,7 +72,7 @@ def _by_canonical_name(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[s
     spelled: dict[str, str] = {}
     unknown = {}
     for key, value in given.items():
-        name = _CANONICAL.get(str(key).replace("-", "_").lower())
+        name = canonical(str(key))
         if name is None:
             unknown[str(key)] = value
         elif value is not None or DECLARATIONS[name].none_is_off:

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
+from dask_rig.errors import OptionError
+
 MAX_WORKERS = 1024
 MAX_THREADS = 4096
 MAX_GPU_INDEX = 1023
@@ -35,6 +37,15 @@ class Share:
 
 Size = int | Share | None
 GpuChoice = Literal["all", "none"] | tuple[int | str, ...]
+
+
+def checked(name: str, parse: Callable[[Any], Any], value: Any) -> Any:
+    """The parsed value, or an error for the user. None stays None."""
+    try:
+        return None if value is None else parse(value)
+    except ValueError as error:
+        shown = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        raise OptionError(f"bad {name} {shown[:80]!r}: {error}") from None
 
 
 def anything(value: Any) -> Any:
@@ -131,6 +142,13 @@ def size(value: Any) -> Size:
     if number < 1024:
         raise ValueError("a fraction cannot be over 1; for a size, add a unit such as GB")
     return int(number)
+
+
+def byte_count(value: Any) -> int:
+    amount = size(value)
+    if isinstance(amount, Share):
+        raise ValueError("expected a size, such as 200GB")
+    return amount or 0
 
 
 def host_memory(value: Any) -> Size | Literal["auto"]:
@@ -308,6 +326,17 @@ def class_or_name(value: Any) -> type | str:
     return value
 
 
+def _from_spec(key: Any, entry: Any) -> dict[str, Any]:
+    """One worker in the form that SpecCluster and `dask spec` take. Its key is only a label."""
+    if not isinstance(entry, Mapping) or entry.keys() - {"cls", "opts", "options"}:
+        raise ValueError(f"the entry {key!r} should be a mapping of cls and opts")
+    overrides = {**mapping(entry.get("opts") or {}), **mapping(entry.get("options") or {})}
+    cls = entry.get("cls") or "distributed.Nanny"
+    dotted = f"{cls.__module__}.{cls.__name__}" if isinstance(cls, type) else str(cls)
+    is_stock = re.fullmatch(r"(dask\.)?distributed(\.nanny|\.worker)?\.(Nanny|Worker)", dotted)
+    return overrides if is_stock else {"worker_class": cls, **overrides}
+
+
 def worker_overrides(value: Any) -> tuple[dict[str, Any], ...]:
     example = 'expected a list with one mapping per worker, as in [{"nthreads": 1}, {}]'
     if isinstance(value, str):
@@ -315,6 +344,8 @@ def worker_overrides(value: Any) -> tuple[dict[str, Any], ...]:
             value = json.loads(value)
         except ValueError:
             raise ValueError(f"{example} (as text, it must be JSON)") from None
+    if isinstance(value, Mapping):
+        value = [_from_spec(key, entry) for key, entry in value.items()]
     if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):
         raise ValueError(example)
     if not 0 < len(value) <= MAX_WORKERS:

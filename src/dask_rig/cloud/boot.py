@@ -1,0 +1,84 @@
+"""The first code to run in a VM's container. It travels in the VM's user data.
+
+It can rely on distributed alone. The client sends the scheduler a parcel that holds
+dask-rig itself and the workers' options, and each worker VM fetches that.
+"""
+
+import asyncio
+import contextlib
+import importlib
+import importlib.metadata
+import io
+import subprocess
+import sys
+import tempfile
+import zipfile
+from typing import Any
+
+from distributed import Scheduler, Security, rpc
+from packaging.requirements import Requirement
+
+_PIP_SECONDS = 600
+
+
+def install(parcel: dict[str, Any], folder: str) -> None:
+    """Only its dependencies come from an index, and only if the image lacks them."""
+    needed = []
+    for requirement in map(Requirement, parcel["requirements"]):
+        try:
+            version = importlib.metadata.version(requirement.name)
+        except importlib.metadata.PackageNotFoundError:
+            needed.append(str(requirement))
+            continue
+        if not requirement.specifier.contains(version, prereleases=True):
+            raise RuntimeError(
+                f"the image has {requirement.name} {version}, and dask-rig needs {requirement}; "
+                "give a docker_image that matches this program's environment"
+            )
+    if needed:
+        command = [sys.executable, "-m", "pip", "install", "--quiet", *needed]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PIP_SECONDS)
+        if done.returncode:
+            raise RuntimeError(
+                f"pip could not install {', '.join(needed)}; give a docker_image that has them. "
+                f"It said: {done.stderr[-1000:]}"
+            )
+    zipfile.ZipFile(io.BytesIO(parcel["archive"])).extractall(folder)
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+
+
+async def serve(settings: dict[str, Any], security: Security, folder: str) -> None:
+    scheduler = Scheduler(security=security, **settings["scheduler"])
+    delivered = asyncio.Event()
+
+    async def take_parcel(parcel: dict[str, Any]) -> None:
+        delivered.set()
+        await asyncio.to_thread(install, parcel, folder)
+        scheduler.handlers["rig_parcel"] = lambda: parcel
+        importlib.import_module("dask_rig.monitor").attach(scheduler)
+
+    scheduler.handlers["rig_install"] = take_parcel
+    async with scheduler:
+        # If the client never arrives, nobody else would ever stop this VM.
+        await asyncio.wait_for(delivered.wait(), settings["patience"])
+        await scheduler.finished()
+
+
+async def fetch(settings: dict[str, Any], security: Security) -> dict[str, Any]:
+    arguments = security.get_connection_args("worker")
+    async with rpc(settings["address"], connection_args=arguments) as scheduler:
+        return dict(await asyncio.wait_for(scheduler.rig_parcel(), settings["patience"]))
+
+
+def main(settings: dict[str, Any]) -> None:
+    security = Security(**settings["security"])
+    with tempfile.TemporaryDirectory(prefix="dask-rig-") as folder:
+        if "scheduler" in settings:
+            with contextlib.suppress(KeyboardInterrupt):
+                asyncio.run(serve(settings, security, folder))
+            return
+        parcel = asyncio.run(fetch(settings, security))
+        install(parcel, folder)
+        arguments = [settings["address"], "--name", settings["name"], *parcel["arguments"]]
+        importlib.import_module(parcel["module"]).main(arguments)

@@ -1,0 +1,143 @@
+"""Each task's part: find the first task's scheduler, start what it grants, and stay to the end."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dask.utils import format_time
+from distributed import Security, connect
+
+from dask_rig.deploy.allocation.tasks import Task
+from dask_rig.deploy.allocation.teams import Grant, Offer
+from dask_rig.deploy.host import RigWorker
+from dask_rig.deploy.remote import REMOTE_DEFAULTS
+from dask_rig.errors import LaunchError, RigError
+from dask_rig.machine import Machine, limits, probe
+from dask_rig.options import Options
+from dask_rig.options.conflicts import TLS_FILES
+from dask_rig.planning.devices import Devices
+
+OPERATION = "rig_allocation"
+_MEETING_SECONDS = 120.0
+_ATTEMPT_SECONDS, _POLL_SECONDS = 5.0, 0.1
+# These describe the scheduler; each worker listens on the address that reaches it.
+_FOR_SCHEDULER = (*TLS_FILES, "host", "scheduler_file")
+
+
+def meeting_file(folder: Path, task: Task) -> Path:
+    return folder / f"run-{task.launch_id}.json"
+
+
+def meeting_seconds(options: Options) -> float:
+    return options.death_timeout or _MEETING_SECONDS
+
+
+async def follow(task: Task, folder: Path, options: Options, given: Mapping[str, Any]) -> None:
+    """For every task but the first."""
+    path, limit = meeting_file(folder, task), meeting_seconds(options)
+    deadline = time.monotonic() + limit
+    trouble = f"{path} never appeared; give a --shared-directory that every node can read"
+    while time.monotonic() < deadline:
+        # Read afresh each time, as a killed launch may have left one of the same name.
+        with contextlib.suppress(OSError, ValueError):
+            os.listdir(folder)  # Or NFS would go on saying that the file is missing.
+            meeting = json.loads(path.read_bytes())
+            address, security = meeting["address"], Security(**meeting["security"])
+            trouble = f"{address} cannot be reached; name the right network with --interface"
+            comm = await connect(
+                address, _ATTEMPT_SECONDS, **security.get_connection_args("worker")
+            )
+            break
+        await asyncio.sleep(_POLL_SECONDS)
+    else:
+        raise LaunchError(f"task {task.rank} on {task.node} waited {format_time(limit)}: {trouble}")
+    await take_part(comm, task, address, security, options, given)
+
+
+async def take_part(
+    comm: Any,
+    task: Task,
+    address: str,
+    security: Security,
+    options: Options,
+    given: Mapping[str, Any],
+) -> None:
+    """Errors go to the first task, which reports one of them."""
+    workers = None
+    try:
+        with contextlib.suppress(OSError):
+            await comm.write({"op": OPERATION, "rank": task.rank, "node": task.node})
+            try:
+                machine = await asyncio.to_thread(probe)
+                await comm.write({"offer": tuple(_offer(task, machine, options))})
+                if "grant" not in (answer := await comm.read()):
+                    return
+                ending = asyncio.ensure_future(comm.read())
+                if answer["grant"] is not None:
+                    grant = Grant(*answer["grant"])
+                    workers = _Granted(address, machine, grant, {**given, "security": security})
+                    starting = asyncio.ensure_future(workers)
+                    await asyncio.wait([starting, ending], return_when=asyncio.FIRST_COMPLETED)
+                    if not starting.done():
+                        starting.cancel()
+                        await ending
+                        return
+                    starting.result()
+                    _drain_on_sigterm(workers)
+                await comm.write({"workers": len(workers.slots) if workers else 0})
+            except RigError as error:
+                await comm.write({"error": str(error)})
+                return
+            await ending
+    finally:
+        if workers is not None:
+            await workers.close()
+        await comm.close()
+
+
+def _offer(task: Task, machine: Machine, options: Options) -> Offer:
+    gpus = () if options.gpus == "none" else Devices(machine, options).visible
+    whole_node = {k: v for k, v in os.environ.items() if k != "SLURM_CPUS_PER_TASK"}
+    caps = [*limits.batch_cpus(whole_node).values(), limits.cgroup_cpus(Path("/"))]
+    return Offer(
+        node=task.node,
+        gpus=[gpu.uuid for gpu in gpus],
+        cpus=machine.cpus,
+        cores=machine.cores,
+        node_cores=min(filter(None, caps), default=math.inf),
+        node_memory=machine.usable_memory,
+    )
+
+
+class _Granted(RigWorker):
+    _defaults = REMOTE_DEFAULTS
+
+    def __init__(self, address: str, own: Machine, grant: Grant, given: dict[str, Any]) -> None:
+        self._granted = dataclasses.replace(
+            own,
+            cpus=tuple(grant.cpus),
+            cpu_limits={"allocation": grant.cores},
+            memory_limits={"allocation": grant.memory},
+        )
+        options = {k: v for k, v in given.items() if k not in _FOR_SCHEDULER}
+        if grant.gpus is not None:
+            options["gpus"] = list(grant.gpus)
+        super().__init__(address, asynchronous=True, **options)
+
+
+def _drain_on_sigterm(workers: RigWorker) -> None:
+    """The first task passes the signal to the script instead."""
+    drains: list[asyncio.Future[None]] = []
+    if threading.current_thread() is threading.main_thread():
+        asyncio.get_running_loop().add_signal_handler(
+            signal.SIGTERM, lambda: drains.append(asyncio.ensure_future(workers.drain()))
+        )

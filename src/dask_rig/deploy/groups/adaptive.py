@@ -1,0 +1,34 @@
+"""Adaptive scaling in whole groups."""
+
+from typing import Any
+
+from distributed import Adaptive
+
+from dask_rig.deploy.groups.fleet import Fleet
+from dask_rig.deploy.groups.policy import Wish
+
+
+class GroupAdaptive(Adaptive):
+    """Dask's would cancel a whole job to shed one worker, then ask for the job again."""
+
+    def __init__(self, cluster: Any, fleet: Fleet, least: Wish, most: Wish, **options: Any) -> None:
+        self._fleet, self._least, self._most = fleet, least, most
+        self._times_too_many = 0
+        maximum = float("inf") if most.workers is None else most.workers
+        super().__init__(cluster, minimum=least.workers or 0, maximum=maximum, **options)
+        fleet.spare_busy = True
+
+    async def recommendations(self, target: int) -> dict[str, Any]:
+        shape, present = self._fleet.shape, self._fleet.wish.at_least(self._fleet.shape)
+        groups = min(Wish(workers=target).at_least(shape), self._most.at_most(shape))
+        groups = max(groups, self._least.at_least(shape))
+        self._times_too_many = self._times_too_many + 1 if groups < present else 0
+        if groups > present or self._times_too_many >= max(1, self.wait_count):
+            return {"status": "up" if groups > present else "down", "groups": int(groups)}
+        return {"status": "same"}
+
+    async def scale_up(self, groups: int) -> None:  # type: ignore[override]
+        self._times_too_many = 0
+        self._fleet.wish = Wish(groups=groups)
+
+    scale_down = scale_up  # type: ignore[assignment]

@@ -1,0 +1,206 @@
+"""The base of the cluster classes whose workers come in groups."""
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from dask.utils import parse_timedelta
+from distributed import Adaptive, Status
+from distributed.exceptions import WorkerStartTimeoutError
+from distributed.utils import NoOpAwaitable
+
+from dask_rig import distributed_internals
+from dask_rig.deploy.groups.adaptive import GroupAdaptive
+from dask_rig.deploy.groups.backend import Backend
+from dask_rig.deploy.groups.fleet import Fleet, Timing
+from dask_rig.deploy.groups.policy import Shape, Wish
+from dask_rig.deploy.groups.roster import Roster
+from dask_rig.deploy.scheduler import link_to_dashboard
+from dask_rig.errors import LaunchError, OptionError, UnknownOptionError
+from dask_rig.launch import network
+from dask_rig.options import Options, values
+
+_POLL_SECONDS = 0.05
+_GOODBYE_SECONDS = 5.0
+_count = values.whole_number(0, 10**7)
+
+
+def take_timing(given: dict[str, Any]) -> Timing:
+    """Removes the keywords that every such cluster has."""
+    defaults = {"join_timeout": "15m", "retire_timeout": "10m", "renew_ahead": None}
+    join, retire, ahead = (
+        values.checked(name, values.duration, given.pop(name, None) or default)
+        for name, default in defaults.items()
+    )
+    return Timing(join=join, retire=retire, renew_ahead=ahead)
+
+
+class GroupCluster(distributed_internals.ReconcilingCluster):
+    """Counts are in workers, and round up to whole groups. See docs/scaling.md."""
+
+    scheduler: Any
+    _dashboard_address: Any
+    #: What `scale` and `adapt` call the groups.
+    group_unit: ClassVar[str]
+    #: Whether starting means waiting for the first workers to join.
+    waits_for_first_workers: ClassVar[bool] = True
+
+    def set_up_fleet(
+        self, backend: Backend, timing: Timing, options: Options, shape: Shape | None, wish: Wish
+    ) -> None:
+        """To be called before SpecCluster's constructor."""
+        self.rig_options = options
+        timing = dataclasses.replace(timing, drain=options.drain_timeout)
+        self._backend, self._roster = backend, Roster(self)
+        self._fleet = Fleet(backend, self._roster, timing, shape, self.keep_log_line)
+        self._fleet.wish = wish
+        self._closing: asyncio.Future[None] | None = None
+
+    def wish_for(self, prefix: str, amounts: Mapping[str, Any]) -> Wish:
+        """From keywords such as minimum_jobs, for that prefix."""
+        parsed = {}
+        for field, unit in zip(Wish._fields, (self.group_unit, "", "cores", "memory"), strict=True):
+            name = f"{prefix}_{unit}".strip("_") or "n_workers"
+            if (amount := amounts.get(name)) is not None and amount != math.inf:
+                parsed[field] = values.checked(
+                    name, values.byte_count if unit == "memory" else _count, amount
+                )
+        return Wish(**parsed)
+
+    def scale(self, n: Any = None, memory: Any = None, cores: Any = None, **groups: Any) -> Any:
+        """Have at least this much. Groups that leave hand their results over first."""
+        if unknown := groups.keys() - {self.group_unit}:
+            raise UnknownOptionError(
+                f"scale takes workers, {self.group_unit}, cores or memory, not {min(unknown)!r}"
+            )
+        wish = self.wish_for("", {"n_workers": n, "memory": memory, "cores": cores, **groups})
+        wanted = wish.at_least(self._fleet.shape)
+        if wanted and self._fleet.is_closed:
+            raise LaunchError("cannot scale a cluster that is closed; start a new one")
+        if wanted > self._backend.capacity and wish.groups is not None:
+            raise OptionError(
+                f"cannot scale to {wanted} {self.group_unit}: there are {self._backend.capacity}"
+            )
+        self._fleet.wish, self._fleet.spare_busy = wish, self.is_adaptive
+        self._fleet.try_afresh()
+        return NoOpAwaitable() if self.asynchronous else None
+
+    def scale_up(self, n: Any = None, **amounts: Any) -> Any:  # type: ignore[override]
+        return self.scale(n, **amounts)
+
+    async def scale_down(self, workers: Iterable[Any]) -> None:
+        """Send away the groups that these workers, given by name, belong to."""
+        names = {text for name in workers for text in (str(name), str(name).rpartition("-")[0])}
+        self._fleet.dismiss(names)
+
+    def adapt(self, Adaptive: type[Adaptive] = Adaptive, **options: Any) -> Adaptive:  # type: ignore[override]
+        """Follow the load, between `minimum` and `maximum` workers.
+
+        Each also comes with _cores, _memory, or the groups' own unit, as in `maximum_jobs`.
+        """
+        least, most = self.wish_for("minimum", options), self.wish_for("maximum", options)
+        if any(
+            high is not None and (low or 0) > high for low, high in zip(least, most, strict=True)
+        ):
+            raise OptionError("adapt's minimum is above its maximum; swap them")
+        suffixes = ("", "_cores", "_memory", f"_{self.group_unit}")
+        bounds = {f"{bound}{suffix}" for bound in ("minimum", "maximum") for suffix in suffixes}
+        rest = {name: value for name, value in options.items() if name not in bounds}
+        bases = (
+            (GroupAdaptive,) if issubclass(GroupAdaptive, Adaptive) else (GroupAdaptive, Adaptive)
+        )
+        cls = type(Adaptive.__name__, bases, {})
+        return self.adopt_adaptive(lambda: cls(self, self._fleet, least, most, **rest))
+
+    @property
+    def plan(self) -> set[str]:
+        """The names of the workers that are running or on their way."""
+        return {f"{name}{end}" for name, spec in self.worker_spec.items() for end in spec["group"]}
+
+    @property
+    def requested(self) -> set[str]:
+        specs = [(name, spec) for name, spec in self.worker_spec.items() if name in self.workers]
+        return {f"{name}{end}" for name, spec in specs for end in spec["group"]}
+
+    @property
+    def worker_spec(self) -> dict[str, Any]:
+        size = self._fleet.shape.workers if self._fleet.shape else 1
+        spec = {"group": [f"-{n}" for n in range(size)] if size > 1 else [""]}
+        groups = list(self._fleet.groups.values())
+        return {group.name: spec for group in groups if not group.is_leaving}
+
+    @worker_spec.setter
+    def worker_spec(self, _: Any) -> None:
+        """SpecCluster would set this and `workers`; here both derive from the fleet."""
+
+    @property
+    def workers(self) -> dict[str, Any]:
+        """The provider's object for each group."""
+        return dict(self._backend.accepted)
+
+    @workers.setter
+    def workers(self, _: Any) -> None:
+        pass
+
+    @property
+    def dashboard_link(self) -> str:
+        return link_to_dashboard(super().dashboard_link, self._dashboard_address)
+
+    def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
+        """Raises the reason if a group fails to start, rather than waiting for it."""
+        if not isinstance(n_workers, int) or n_workers < 1:
+            raise OptionError(f"n_workers must be a positive integer, not {n_workers!r}")
+        return self.sync(self._wait_for_running, n_workers, parse_timedelta(timeout))  # type: ignore[no-untyped-call]
+
+    async def _wait_for_running(self, count: int, timeout: float | None) -> None:
+        started = time.monotonic()
+        while True:
+            running = len(self.scheduler_info["workers"])
+            if running >= count and not self._fleet.is_closed:
+                workers = (await self._roster.ask("identity", n_workers=-1))["workers"].values()
+                running = sum(worker["status"] == "running" for worker in workers)
+                if running >= count:
+                    return
+            self._raise_if_hopeless()
+            if timeout and time.monotonic() - started > timeout:
+                raise WorkerStartTimeoutError(running, count, timeout)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _raise_if_hopeless(self) -> None:
+        if self._fleet.failure is not None:
+            raise self._fleet.failure
+        if self._fleet.is_closed:
+            raise LaunchError("the cluster was closed while waiting for workers")
+
+    def before_start(self) -> None:
+        network.prepare_transport(self.rig_options)
+
+    async def after_start(self) -> None:
+        await self._fleet.open(self.name)
+        self._fleet.is_awaited = self.waits_for_first_workers
+        while self.waits_for_first_workers and not self._fleet.is_complete:
+            self._raise_if_hopeless()
+            await asyncio.sleep(_POLL_SECONDS)
+        self._fleet.is_awaited = False
+
+    async def reconcile(self) -> None:
+        if self.status == Status.running:
+            await self._fleet.step()
+            await self._fleet.wait_accepted()
+
+    async def before_close(self) -> None:
+        self._closing = self._closing or asyncio.ensure_future(self._end_everything())
+        await asyncio.shield(self._closing)
+
+    async def _end_everything(self) -> None:
+        self._fleet.freeze()
+        # The scheduler goes first, or the workers would pass their results to each other.
+        if self.scheduler_comm is not None and self.scheduler.status == Status.running:
+            with contextlib.suppress(OSError):
+                await asyncio.wait_for(self.scheduler_comm.terminate(), _GOODBYE_SECONDS)
+        closing = [] if self.scheduler is None else [self.scheduler.close()]
+        await asyncio.gather(self._fleet.close(), *closing)

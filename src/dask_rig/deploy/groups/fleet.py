@@ -1,0 +1,328 @@
+"""Carrying out the policy: it watches the groups, and starts, drains and replaces them."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable, Container, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dask.utils import format_time
+
+from dask_rig.deploy.groups import policy
+from dask_rig.deploy.groups.backend import Backend, Sighting
+from dask_rig.deploy.groups.policy import Group, Shape, Wish
+from dask_rig.deploy.groups.roster import Roster
+from dask_rig.errors import LaunchError
+
+logger = logging.getLogger("dask_rig")
+
+_STEP_SECONDS = 0.25
+# A provider is asked often just after a change, and then seldom.
+_SHORTEST_SURVEY, _LONGEST_SURVEY = 1.0, 30.0
+_EXPLAIN_SECONDS = 30.0
+# A group that lasted this long was not failing from the start.
+_SETTLED_SECONDS = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """In seconds."""
+
+    #: From running to all workers having joined.
+    join: float
+    #: How long a running group may have no worker, as when its only one restarts.
+    lost: float = 120.0
+    #: For moving results off a group that is scaled away.
+    retire: float
+    #: For the same ahead of a walltime.
+    drain: float = 0.0
+    renew_ahead: float | None = None
+
+
+class Fleet:
+    """`wish` and `spare_busy` may be set from any thread; the rest runs on the cluster's loop."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        roster: Roster,
+        timing: Timing,
+        shape: Shape | None,
+        keep_line: Callable[[str], None],
+    ) -> None:
+        self.wish = Wish()
+        #: Whether scaling down leaves alone the groups that hold a gang.
+        self.spare_busy = False
+        self.shape = shape
+        self.groups: dict[str, Group] = {}
+        #: Why the latest group that never became ready failed, until another succeeds.
+        self.failure: LaunchError | None = None
+        #: Whether the cluster is starting, and so is about to raise any failure itself.
+        self.is_awaited = False
+        self.is_closed = False
+        self._backend, self._roster, self._timing = backend, roster, timing
+        self._keep_line = keep_line
+        self._prefix = ""
+        self._numbers = itertools.count()
+        self._backoff = policy.Backoff()
+        self._smallest = math.inf
+        self._starts: dict[str, asyncio.Task[None]] = {}
+        self._sightings: dict[str, Sighting] = {}
+        self._empty_since: dict[str, float] = {}
+        self._changed_at = time.monotonic()
+        self._chores: set[asyncio.Task[None]] = set()
+        self._stops: set[asyncio.Task[None]] = set()
+        self._stepping = asyncio.Lock()
+
+    @property
+    def wanted(self) -> int:
+        return int(min(self._backend.capacity, self.wish.at_least(self.shape)))
+
+    @property
+    def is_complete(self) -> bool:
+        staying = (group for group in self.groups.values() if not group.is_leaving)
+        return sum(group.ready_at is not None for group in staying) >= self.wanted
+
+    async def open(self, prefix: str) -> None:
+        self._prefix = prefix
+        await self._roster.open()
+        self._in_background(self._keep_stepping())
+        self._in_background(self._keep_surveying())
+
+    def try_afresh(self) -> None:
+        self.failure = None
+        self._backoff.reset()
+
+    def dismiss(self, names: Container[str]) -> None:
+        chosen = [g for g in self.groups.values() if g.name in names and not g.is_leaving]
+        if chosen:
+            self.wish = Wish(groups=max(0, self.wanted - len(chosen)))
+            self._send_away(chosen)
+
+    async def wait_accepted(self) -> None:
+        if starts := [start for start in self._starts.values() if not start.done()]:
+            await asyncio.wait(starts)
+
+    def freeze(self) -> None:
+        self.is_closed = True
+        for chore in self._chores:
+            chore.cancel()
+
+    async def close(self) -> None:
+        self.freeze()
+        await asyncio.gather(*self._stops, *self._chores, return_exceptions=True)
+        await self._stop(list(self.groups.values()))
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        chore = asyncio.create_task(work)
+        self._chores.add(chore)
+        chore.add_done_callback(self._chores.discard)
+
+    def _report(self, action: str, text: str, level: int = logging.WARNING) -> None:
+        logger.log(level, "%s", text)
+        self._keep_line(text)
+        if not self.is_closed:
+            self._in_background(self._roster.log_event({"action": action, "message": text}))
+
+    # Deciding
+
+    async def _keep_stepping(self) -> None:
+        while not self.is_closed:
+            try:
+                await self.step()
+            except Exception:
+                logger.exception("could not scale the cluster; trying again")
+            await asyncio.sleep(_STEP_SECONDS)
+
+    async def step(self) -> None:
+        async with self._stepping:
+            with contextlib.suppress(OSError):  # The workers will leave a scheduler that is gone.
+                if not self.is_closed:
+                    await self._step()
+
+    async def _step(self) -> None:
+        groups = self.groups.values()
+        if any(group.ready_at is None and not group.is_leaving for group in groups):
+            for name, report in (await self._roster.take_reports()).items():
+                if name in self.groups and not self.groups[name].is_leaving:
+                    self._take_report(self.groups[name], report)
+        members = self._roster.members(self.groups)
+        for group in groups:
+            if not group.is_leaving and (trouble := self._trouble(group, group.name in members)):
+                self._lose(group, trouble)
+
+        decision = policy.decide(groups, self.wanted, time.monotonic())
+        if any(group.ready_at is not None for group in (*decision.dismiss, *decision.relieve)):
+            ranked = await self._roster.idlest_first(self.groups)
+            decision = policy.decide(groups, self.wanted, time.monotonic(), ranked, self.spare_busy)
+        if self.is_closed:
+            return
+        for group in decision.relieve:
+            text = f"{self._backend.label(group.name)} is near its walltime, and hands over"
+            self._report("group-expiring", text, logging.INFO)
+            self._send_away([group], patience=group.drain_at - time.monotonic())
+        if decision.dismiss:
+            self._send_away(decision.dismiss)
+        room = min(decision.start, self._backend.capacity - len(self.groups))
+        for _ in range(self._backoff.admit(int(room), time.monotonic())):
+            self._start_one()
+
+    def _take_report(self, group: Group, report: Mapping[str, Any]) -> None:
+        if "error" in report:
+            self._lose(group, f"could not start its workers: {report['error']}", explained=True)
+            return
+        now = group.ready_at = self._changed_at = time.monotonic()
+        self._smallest = min(report["workers"], self._smallest)
+        _, cores, memory = self.shape or (0, 0, 0)
+        self.shape = Shape(
+            int(self._smallest), cores or report["cores"], memory or report["memory"]
+        )
+        self._backend.note_ready(group.name)
+        if self._backend.walltime:
+            self._set_end(group, now + self._backend.walltime - report["age"])
+        if self.failure is not None and not self.is_awaited:
+            self.try_afresh()
+
+    def _set_end(self, group: Group, ends_at: float) -> None:
+        policy.set_deadlines(group, ends_at, self._timing.drain, self._timing.renew_ahead)
+
+    def _trouble(self, group: Group, has_members: bool) -> str | None:
+        now, timing = time.monotonic(), self._timing
+        seen = self._sightings.get(group.name)
+        if group.running_at is None and (has_members or (seen and seen.state == "running")):
+            group.running_at = now
+        if has_members:
+            self._empty_since.pop(group.name, None)
+        elif seen and seen.state in ("ending", "ended"):
+            return f"has ended ({seen.note})" if seen.note else "has ended"
+        elif seen and seen.state == "queued" and group.running_at is not None:
+            # It was pre-empted, and waits to run again.
+            self.groups[group.name] = Group(group.name, group.number, now)
+            return None
+        if group.ready_at is None:
+            if group.running_at is not None and now - group.running_at > timing.join:
+                return f"did not join within {format_time(timing.join)} (join_timeout)"
+        elif not has_members:
+            if group.name not in self._empty_since:
+                self._empty_since[group.name] = self._changed_at = now
+            if now - self._empty_since[group.name] > timing.lost:
+                return f"has had no worker for {format_time(timing.lost)}"
+        return None
+
+    async def _keep_surveying(self) -> None:
+        surveyed_at = time.monotonic()
+        while not self.is_closed:
+            await asyncio.sleep(_STEP_SECONDS)
+            now = time.monotonic()
+            rest = min(_LONGEST_SURVEY, max(_SHORTEST_SURVEY, (now - self._changed_at) / 4))
+            names = [name for name in self._backend.accepted if name in self.groups]
+            if names and now - surveyed_at >= rest:
+                await self._survey(names)
+                surveyed_at = time.monotonic()
+
+    async def _survey(self, names: Sequence[str]) -> None:
+        asked_at = time.monotonic()
+        try:
+            sightings = await self._backend.survey(names)
+        except Exception as error:
+            logger.info("could not ask what has become of the workers' hosts: %s", error)
+            return
+        for name, seen in sightings.items():
+            group = self.groups.get(name)
+            # It may have begun to run while the answer was on its way.
+            if group is None or (seen.state == "queued" and (group.running_at or 0) > asked_at):
+                self._sightings.pop(name, None)
+                continue
+            self._sightings[name] = seen
+            if seen.seconds_left is not None and group.ready_at is not None:
+                self._set_end(group, asked_at + seen.seconds_left)
+
+    # Starting and stopping
+
+    def _start_one(self) -> None:
+        number = next(self._numbers)
+        now = self._changed_at = time.monotonic()
+        group = Group(f"{self._prefix}-{number}", number, now)
+        self.groups[group.name] = group
+
+        def is_wanted() -> bool:
+            return not group.is_leaving and not self.is_closed
+
+        async def start() -> None:
+            try:
+                await self._backend.start(group.name, is_wanted)
+            except Exception as error:
+                if is_wanted():
+                    self._lose(group, f"could not be started: {error}")
+            else:
+                self._changed_at = time.monotonic()
+                if not self._backend.has_queue:
+                    group.running_at = group.running_at or self._changed_at
+
+        self._starts[group.name] = asyncio.create_task(start())
+
+    def _lose(self, group: Group, trouble: str, explained: bool = False) -> None:
+        now, group.is_leaving = time.monotonic(), True
+        if group.ready_at is not None and now - group.ready_at > _SETTLED_SECONDS:
+            self._backoff.reset()
+        elif now < group.renew_at:
+            self._backoff.note_failure(group, now)
+
+        async def report_and_stop() -> None:
+            text = f"{self._backend.label(group.name)} {trouble}"
+            with contextlib.suppress(Exception):
+                async with asyncio.timeout(_EXPLAIN_SECONDS):
+                    output = "" if explained else await self._backend.explain(group.name)
+                    text = f"{text}\n{output}".rstrip()
+            if group.ready_at is None:
+                self.failure = LaunchError(text)
+            level = logging.DEBUG if self.is_awaited else logging.WARNING
+            self._report("group-failed" if group.ready_at is None else "group-lost", text, level)
+            await self._stop([group])
+
+        self._in_background(report_and_stop())
+
+    def _send_away(self, groups: Sequence[Group], patience: float = 0.0) -> None:
+        for group in groups:
+            group.is_leaving = True
+        members = self._roster.members({group.name for group in groups})
+        addresses = [address for own in members.values() for address in own]
+        patience = max(0.0, patience)
+        limit = min(group.ends_at for group in groups) - time.monotonic()
+        timeout = max(1.0, min(limit, patience + self._timing.retire))
+
+        async def hand_over_and_stop() -> None:
+            if trouble := await self._roster.hand_over(addresses, timeout, patience):
+                names = ", ".join(map(self._backend.label, members))
+                text = f"results held only by {names} may be lost: {trouble}"
+                self._report("drain-incomplete", text)
+            await self._stop([group for group in groups if group.name in members])
+
+        if members:
+            self._in_background(hand_over_and_stop())
+        self._in_background(self._stop([group for group in groups if group.name not in members]))
+
+    async def _stop(self, groups: Sequence[Group]) -> None:
+        """Once begun it is finished, whatever becomes of the caller."""
+
+        async def stop(names: list[str]) -> None:
+            await asyncio.wait([self._starts[name] for name in names])
+            try:
+                await self._backend.stop(names)
+            except Exception as error:
+                text = f"could not end everything that was started, so end it yourself: {error}"
+                self._report("group-left-behind", text, logging.ERROR)
+            for name in names:
+                for table in (self._starts, self._sightings, self._empty_since, self.groups):
+                    table.pop(name, None)
+                self._backend.accepted.pop(name, None)
+
+        if names := [group.name for group in groups if group.name in self.groups]:
+            stopping = asyncio.create_task(stop(names))
+            self._stops.add(stopping)
+            stopping.add_done_callback(self._stops.discard)
+            await asyncio.shield(stopping)

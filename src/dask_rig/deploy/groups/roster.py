@@ -1,0 +1,82 @@
+"""The scheduler's view of the groups: their workers, their reports, and handing over."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from distributed import SpecCluster
+
+from dask_rig.deploy.groups.policy import Group
+from dask_rig.deploy.reports import REPORTS_KEY
+from dask_rig.launch.drain import hand_over
+from dask_rig.launch.launcher import EVENT_TOPIC
+
+_ANSWER_SECONDS = 30.0
+_BUSY_POLL_SECONDS = 0.5
+
+
+class Roster:
+    def __init__(self, cluster: SpecCluster) -> None:
+        self._cluster: Any = cluster
+
+    async def ask(self, operation: str, **arguments: Any) -> Any:
+        """Raises OSError if there is no answer."""
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            return await getattr(self._cluster.scheduler_comm, operation)(**arguments)
+
+    async def open(self) -> None:
+        await self.ask("set_metadata", keys=[REPORTS_KEY], value={})
+
+    def members(self, names: Container[str]) -> dict[str, list[str]]:
+        """Each group's workers, by address. They are called GROUP-0 and so on, or GROUP."""
+        found = defaultdict(list)
+        for address, worker in self._cluster.scheduler_info["workers"].items():
+            name = str(worker["name"])
+            group = name if name in names else name.rpartition("-")[0]
+            if group in names:
+                found[group].append(address)
+        return dict(found)
+
+    async def take_reports(self) -> dict[str, Mapping[str, Any]]:
+        """Those that are new, by group."""
+        reports = await self.ask("get_metadata", keys=[REPORTS_KEY], default={})
+        fresh = {name: report for name, report in reports.items() if report}
+        for name in fresh:
+            await self.ask("set_metadata", keys=[REPORTS_KEY, name], value=None)
+        return fresh
+
+    async def idlest_first(self, groups: Mapping[str, Group]) -> list[Group]:
+        """Without those that Dask would not scale away, such as a gang's."""
+        group_of = {at: name for name, own in self.members(groups).items() for at in own}
+        ranked = [at for at in await self.ask("workers_to_close", target=0) if at in group_of]
+        held = {group_of[at] for at in group_of.keys() - set(ranked)}
+        # A group ranks with its busiest worker.
+        busiest_first = dict.fromkeys(group_of[at] for at in reversed(ranked))
+        empty = groups.keys() - group_of.values()
+        return [groups[name] for name in (*empty, *reversed(busiest_first)) if name not in held]
+
+    async def hand_over(
+        self, addresses: Sequence[str], timeout: float, patience: float
+    ) -> str | None:
+        """Their running tasks get `patience` seconds. Returns what went wrong, if anything."""
+        deadline = time.monotonic() + patience
+
+        async def finish_tasks() -> None:
+            question = {"msg": {"op": "call_stack"}, "workers": addresses, "on_error": "ignore"}
+            while time.monotonic() < deadline:
+                await asyncio.sleep(_BUSY_POLL_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    if not any((await self.ask("broadcast", **question)).values()):
+                        return
+
+        scheduler = self._cluster.scheduler_address
+        arguments = self._cluster.security.get_connection_args("client")
+        waiting = finish_tasks if patience > 0 else None
+        return await hand_over(addresses, scheduler, arguments, timeout, waiting, close=True)
+
+    async def log_event(self, event: Mapping[str, Any]) -> None:
+        with contextlib.suppress(OSError):
+            await self.ask("log_event", topic=EVENT_TOPIC, msg=dict(event))

@@ -1,0 +1,79 @@
+"""TLS for clusters that span hosts, and its keys as files that only the user can read."""
+
+import copy
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+from distributed import Security
+
+from dask_rig.errors import OptionError
+from dask_rig.launch import network
+from dask_rig.options import Options
+
+_FIELDS = ("tls_ca_file", *(f"tls_{r}_{k}" for r in network.TLS_ROLES for k in ("cert", "key")))
+
+
+def security_across_hosts(options: Options) -> Security:
+    """Throw-away keys, unless the options or Dask's config say otherwise."""
+    security = network.security_of(options)
+    said = options.security is not None or not (options.protocol or "tls").startswith("tls")
+    return security if _has_keys(security) or said else Security.temporary()
+
+
+def _has_keys(security: Security) -> bool:
+    return bool(security.get_tls_config_for_role("worker")["cert"])
+
+
+def protocol_of(options: Options, security: Security) -> str:
+    has_keys = options.security is not False and _has_keys(security)
+    return (options.protocol or ("tls" if has_keys else "tcp")).removesuffix("://")
+
+
+def as_text(security: Security) -> dict[str, Any]:
+    """Arguments for an equal Security on a host that has none of our files."""
+    fields = {name: getattr(security, name) for name in _FIELDS}
+    return {
+        "require_encryption": security.require_encryption,
+        "tls_ciphers": security.get_tls_config_for_role("worker")["ciphers"],
+        **{k: v if not v or "\n" in v else Path(v).read_text() for k, v in fields.items()},
+    }
+
+
+def shared_folder(given: str | None) -> Path:
+    """Where other hosts can be expected to find a file."""
+    return Path(os.path.expandvars(given or "~/.cache/dask-rig")).expanduser().absolute()
+
+
+class KeyFiles:
+    """`security`, with any keys that were in memory moved to a private folder."""
+
+    def __init__(self, security: Security, parent: Path | None, mend: str = "set TMPDIR") -> None:
+        self.security = copy.copy(security)
+        in_memory = [name for name in _FIELDS if "\n" in (getattr(security, name) or "")]
+        self._folders: list[str] = []
+        self._remover = weakref.finalize(self, _remove, self._folders, os.getpid())
+        try:
+            if in_memory:
+                if parent is not None:
+                    parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._folders.append(tempfile.mkdtemp(prefix="dask-rig-keys-", dir=parent))
+            for name in in_memory:
+                path = Path(self._folders[0], f"{name}.pem")
+                path.touch(0o600)
+                path.write_text(getattr(security, name))
+                setattr(self.security, name, str(path))
+        except OSError as error:
+            self.remove()
+            raise OptionError(f"cannot write the TLS keys: {error}; {mend}") from None
+
+    def remove(self) -> None:
+        self._remover()
+
+
+def _remove(folders: list[str], owner: int) -> None:
+    for folder in folders if os.getpid() == owner else ():
+        shutil.rmtree(folder, ignore_errors=True)

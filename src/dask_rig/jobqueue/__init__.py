@@ -1,0 +1,47 @@
+"""Clusters whose workers run in the jobs of a batch queue. See docs/batch-queues.md."""
+
+from dask_rig.errors import missing_extra
+
+try:
+    import dask_jobqueue
+except ImportError as error:
+    raise missing_extra(__name__, "dask-jobqueue", "jobqueue") from error
+
+from dask_rig.jobqueue.cluster import QueueCluster
+from dask_rig.jobqueue.queues.htcondor import HTCondor
+from dask_rig.jobqueue.queues.lsf import Lsf
+from dask_rig.jobqueue.queues.pbs import Pbs
+from dask_rig.jobqueue.queues.sge import Sge
+from dask_rig.jobqueue.queues.slurm import Slurm
+
+__all__ = ["HTCondorCluster", "LSFCluster", "PBSCluster", "SGECluster", "SLURMCluster"]
+
+
+class SLURMCluster(QueueCluster, dask_jobqueue.SLURMCluster):  # type: ignore[misc]
+    """dask-jobqueue's arguments, dask-rig's options, and `gpus_per_job` for --gres."""
+
+    queue_system = Slurm()
+
+
+class PBSCluster(QueueCluster, dask_jobqueue.PBSCluster):  # type: ignore[misc]
+    """dask-jobqueue's arguments, dask-rig's options, and `gpus_per_job` for ngpus."""
+
+    queue_system = Pbs()
+
+
+class LSFCluster(QueueCluster, dask_jobqueue.LSFCluster):  # type: ignore[misc]
+    """dask-jobqueue's arguments, dask-rig's options, and `gpus_per_job` for -gpu."""
+
+    queue_system = Lsf()
+
+
+class SGECluster(QueueCluster, dask_jobqueue.SGECluster):  # type: ignore[misc]
+    """dask-jobqueue's arguments, dask-rig's options, and `gpus_per_job` for -l gpu."""
+
+    queue_system = Sge()
+
+
+class HTCondorCluster(QueueCluster, dask_jobqueue.HTCondorCluster):  # type: ignore[misc]
+    """dask-jobqueue's arguments, dask-rig's options, and `gpus_per_job` for request_gpus."""
+
+    queue_system = HTCondor()

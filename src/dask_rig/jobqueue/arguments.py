@@ -1,0 +1,96 @@
+"""Telling dask-jobqueue's keywords from dask-rig's, and reading those that mean the same."""
+
+import os
+import shlex
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import dask.config
+from dask_jobqueue.core import JobQueueCluster
+
+from dask_rig.deploy.remote import WORKER_MODULE, keywords_of, refuse_near_misses
+from dask_rig.errors import OptionError
+from dask_rig.options.command_line import from_arguments
+from dask_rig.options.resolve import canonical
+
+# dask-jobqueue has these too, but only to pass them to the workers.
+_FOR_WORKERS = ("nanny", "protocol", "security", "interface", "death_timeout", "local_directory")
+_IN_DIRECTIVES = ("job_name", "queue", "account", "project", "log_directory", "walltime", "name")
+_STOCK_COMMAND = "distributed.cli.dask_worker"
+
+
+class Arguments:
+    """A cluster's keywords, in three parts."""
+
+    def __init__(self, job_cls: Any, given: Mapping[str, Any]) -> None:
+        of_job, of_cluster = keywords_of(job_cls.__mro__), keywords_of([JobQueueCluster])
+        self.for_cluster: dict[str, Any] = {}
+        self.for_job: dict[str, Any] = {}
+        self.for_workers: dict[str, Any] = {}
+        for name, value in given.items():
+            if name in _IN_DIRECTIVES and not str(value).isprintable():
+                raise OptionError(f"bad {name} {value!r}: it must be one line of plain text")
+            if name in of_cluster and name not in _FOR_WORKERS:
+                self.for_cluster[name] = value
+            elif name in of_job and name not in _FOR_WORKERS:
+                self.for_job[name] = value
+            else:
+                self.for_workers[name] = value
+        refuse_near_misses(self.for_workers, of_job | of_cluster)
+        self._section = self.for_cluster.get("config_name") or job_cls.default_config_name()
+        if dask.config.get(f"jobqueue.{self._section}", None) is None:
+            raise OptionError(f"Dask's config has no jobqueue.{self._section}; check config_name")
+        self.for_job["config_name"] = self._section
+        if folder := self.setting("log_directory"):
+            self.for_job["log_directory"] = os.path.abspath(os.path.expanduser(folder))
+        for name in ("job_extra_directives", "job_script_prologue", "worker_extra_args"):
+            if isinstance(self.for_job.get(name), str):
+                raise OptionError(f"{name} takes a list; write [{self.for_job[name]!r}]")
+
+    def setting(self, name: str) -> Any:
+        """From the keywords, else from dask-jobqueue's config."""
+        given = self.for_job.get(name, self.for_cluster.get(name))
+        return dask.config.get(f"jobqueue.{self._section}.{name}", None) if given is None else given
+
+    def worker_defaults(self) -> dict[str, Any]:
+        configured = {name: self.setting(name) for name in _FOR_WORKERS}
+        return {name: value for name, value in configured.items() if value is not None}
+
+    def worker_options(self, has_gpus: bool) -> dict[str, Any]:
+        extra = self.setting("worker_extra_args") or self.setting("extra") or ()
+        options = from_arguments([word for entry in extra for word in _words(str(entry))])
+        if repeated := options.keys() & map(canonical, self.for_workers):
+            raise OptionError(
+                f"{min(repeated)} is a keyword and in worker_extra_args too; keep one"
+            )
+        # A site's configured number is for CPU jobs.
+        processes = self.for_job.get("processes") if has_gpus else self.setting("processes")
+        if processes is not None:
+            options["n_workers"] = processes
+        return {**options, **self.for_workers}
+
+    def program(self) -> str:
+        """`python` may be a command of several words, such as a container's."""
+        python = str(self.setting("python") or sys.executable)
+        module = self.setting("worker_command") or _STOCK_COMMAND
+        python = shlex.quote(python) if os.path.exists(python) else python
+        return f"{python} -m {WORKER_MODULE if module == _STOCK_COMMAND else module}"
+
+    def plain_job(self, job_cls: Any) -> Any:
+        """As dask-jobqueue alone would make it. Its warnings come with the real ones."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return job_cls("tcp://scheduler", name="job", **{**self.for_job, "processes": 1})
+        except (ValueError, TypeError, OSError) as error:
+            raise OptionError(str(error)) from None
+
+
+def _words(entry: str) -> list[str]:
+    """dask-jobqueue joins entries into a shell line, so one may be "--flag value", or quoted."""
+    is_quoted = len(entry) > 1 and entry[0] == entry[-1] and entry[0] in "'\""
+    try:
+        return shlex.split(entry) if entry.startswith("-") or is_quoted else [entry]
+    except ValueError:
+        return [entry]

@@ -1,0 +1,105 @@
+"""Options as a worker's command line, and back."""
+
+import base64
+import contextlib
+import json
+import os
+import pickle
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dask_rig.errors import OptionError, UnknownOptionError, nearest
+from dask_rig.options.declarations import DECLARATIONS, flags_of
+
+#: Takes, in one word, the options that no flag can carry.
+PACKED_FLAG = "--packed"
+
+
+def as_arguments(written: Mapping[str, Any]) -> list[str]:
+    """Flags wherever they would be read back as the same value, for people to read."""
+    arguments, rest = [], {}
+    for name, value in written.items():
+        if (words := _as_flags(name, value)) is None:
+            rest[name] = value
+        else:
+            arguments += words
+    return [*arguments, PACKED_FLAG, pack(rest)] if rest else arguments
+
+
+def _as_flags(name: str, value: Any) -> list[str] | None:
+    declaration, flags = DECLARATIONS[name], flags_of(name)
+    if value is None:
+        return [flags[0], "0"] if declaration.none_is_off else []
+    if not flags:
+        return None
+    meant = declaration.parse(value)
+    if declaration.metavar is None:
+        return [flags[0].split("/")[not meant]]
+    with contextlib.suppress(TypeError, ValueError):
+        texts = _as_texts(name, value)
+        read_back = declaration.parse(texts if declaration.repeatable else texts[0])
+        if read_back == meant and all(text.isprintable() for text in texts):
+            return [word for text in texts for word in (flags[0], text)]
+    return None
+
+
+def _as_texts(name: str, value: Any) -> list[str]:
+    if isinstance(value, str | int | float | os.PathLike):
+        return [str(value)]
+    if name == "workers":
+        return [json.dumps(value)]
+    items = [f"{k}={v}" for k, v in value.items()] if isinstance(value, Mapping) else value
+    texts = list(map(str, items))
+    return texts if DECLARATIONS[name].repeatable else [",".join(texts)]
+
+
+def pack(options: Mapping[str, Any]) -> str:
+    import cloudpickle
+
+    try:
+        return base64.b64encode(zlib.compress(cloudpickle.dumps(dict(options)))).decode()
+    except Exception as error:
+        raise OptionError(
+            f"one of {', '.join(options)} cannot be sent to another host: {error}; create that "
+            "object in a plugin or a preload instead"
+        ) from error
+
+
+def unpack(packed: str) -> dict[str, Any]:
+    try:
+        return dict(pickle.loads(zlib.decompress(base64.b64decode(packed))))
+    except Exception as error:
+        raise OptionError(
+            f"the options cannot be read here ({error!r}); this host needs the same Python and "
+            "packages as the one that made the cluster"
+        ) from error
+
+
+def from_arguments(arguments: Sequence[str]) -> dict[str, Any]:
+    """What flags say, by option. Words that are no flag's are for a preload, if there is one."""
+    meanings = {
+        flag: (name, position == 0)
+        for name in DECLARATIONS
+        for pair in flags_of(name)
+        for position, flag in enumerate(pair.split("/"))
+    }
+    given: dict[str, Any] = {}
+    others = []
+    words = iter(arguments)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag not in meanings:
+            others.append(word)
+            continue
+        name, is_on = meanings[flag]
+        if DECLARATIONS[name].metavar is None:
+            given[name] = is_on
+        elif (text := value if equals else next(words, None)) is None:
+            raise OptionError(f"{flag} needs a value")
+        else:
+            given[name] = [*given.get(name, ()), text] if DECLARATIONS[name].repeatable else text
+    if others and "preload" not in given:
+        flag = others[0].partition("=")[0]
+        raise UnknownOptionError(f"unknown option {flag}; did you mean {nearest(flag, meanings)}?")
+    return {**given, "preload_argv": others} if others else given

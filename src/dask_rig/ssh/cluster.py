@@ -1,0 +1,177 @@
+"""The cluster: a scheduler on the first host, and a launcher on each."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import dask.config
+from dask.utils import format_time
+from distributed import Security
+from distributed.comm.addressing import unparse_host_port
+
+from dask_rig.deploy import keys, scheduler
+from dask_rig.deploy.groups.backend import Backend, Sighting
+from dask_rig.deploy.groups.cluster import GroupCluster, take_timing
+from dask_rig.deploy.groups.policy import Wish
+from dask_rig.deploy.remote import remote_options, without_launcher_class
+from dask_rig.errors import LaunchError, OptionError
+from dask_rig.options.command_line import pack
+from dask_rig.options.resolve import canonical
+from dask_rig.ssh.hosts import Host, parse_hosts
+from dask_rig.ssh.session import Session
+
+_CLUSTER_KEYWORDS = ("name", "asynchronous", "loop", "scheduler_sync_interval", "shutdown_on_close")
+_SCHEDULER_SECONDS = 300.0
+# These name this program's own client, or have been sent as options.
+_NOT_FORWARDED = ("rig", "scheduler", "shuffle", "scheduler-address", "scheduler_address")
+
+
+class SSHCluster(GroupCluster):
+    """Each host sizes itself. The first also runs the scheduler.
+
+    A host is "name", "user@name:port", or a mapping of "host" and its own options.
+    `options` are those in docs/options.md, for each host. The other parameters mean what
+    they do for `distributed.SSHCluster`.
+    """
+
+    group_unit = "hosts"
+
+    def __init__(
+        self,
+        hosts: Any,
+        connect_options: Any = None,
+        worker_options: Mapping[str, Any] | None = None,
+        scheduler_options: Mapping[str, Any] | None = None,
+        worker_class: Any = None,
+        remote_python: Any = None,
+        **options: Any,
+    ) -> None:
+        if options.get("n_workers") is not None:
+            raise OptionError("each host sizes itself; for a number on every host, give nprocs")
+        parsed, timing = parse_hosts(hosts, connect_options, remote_python), take_timing(options)
+        own = {name: options.pop(name) for name in _CLUSTER_KEYWORDS if name in options}
+        settings = scheduler.settings_among(options, scheduler_options)
+        given = {**without_launcher_class(worker_class), **(worker_options or {}), **options}
+        rig_options, _ = remote_options(given, {"silence_logs": logging.WARNING})
+        security = keys.security_across_hosts(rig_options)
+        portable = Security(**keys.as_text(security))
+        working = [(h, _packed_for(h, given, portable)) for h in parsed if not _is_idle(h)]
+        if not working:
+            raise OptionError("no host has any workers; add a host, or drop nworkers=0")
+
+        common = {"directory": os.getcwd(), "path": sys.path[:1], "config": _changed_config()}
+        settings = scheduler.reachable_settings(settings, rig_options, portable)
+        self._dashboard_address = settings["dashboard_address"]
+        others = [host.name for host in parsed[1:]]
+        first = {"host": parsed[0], "settings": {**common, "scheduler": settings, "peers": others}}
+        backend = _Hosts(working, lambda: {**common, "address": self.scheduler.address})
+        self.set_up_fleet(backend, timing, rig_options, None, Wish(groups=len(working)))
+        try:
+            super().__init__(  # type: ignore[no-untyped-call]
+                scheduler={"cls": _RemoteScheduler, "options": first}, security=security, **own
+            )
+        except BaseException:
+            self.abandon_start()
+            raise
+
+    @property
+    def dashboard_link(self) -> str:
+        """Through the SSH connection, unless the dashboard was given an address."""
+        if port := getattr(self.scheduler, "forwarded_port", None):
+            return f"http://{scheduler.LOOPBACK}:{port}/status"
+        return str(super().dashboard_link)
+
+
+def _is_idle(host: Host) -> bool:
+    return any(canonical(k) == "n_workers" and str(v) == "0" for k, v in host.overrides.items())
+
+
+def _packed_for(host: Host, given: Mapping[str, Any], security: Security) -> str:
+    overridden = set(map(canonical, host.overrides)) - {None, "env"}
+    shared = {name: value for name, value in given.items() if canonical(name) not in overridden}
+    try:
+        defaults = {"silence_logs": logging.WARNING}
+        options, written = remote_options({**shared, **host.overrides}, defaults)
+        if "env" in host.overrides:
+            written["env"] = {**(remote_options(shared)[0].env or {}), **(options.env or {})}
+        return pack({**written, "security": security})
+    except OptionError as error:
+        raise type(error)(f"for the host {host.label}: {error}") from None
+
+
+def _changed_config() -> dict[str, Any]:
+    """Defaults are left out, or they would replace what the hosts' own files say."""
+
+    def changed(now: Mapping[str, Any], usual: Any) -> dict[str, Any]:
+        usual = usual if isinstance(usual, Mapping) else {}
+        differing = {k: v for k, v in now.items() if k not in usual or usual[k] != v}
+        return {
+            k: changed(v, usual.get(k)) if isinstance(v, dict) else v for k, v in differing.items()
+        }
+
+    config = changed(dask.config.config, dask.config.merge(*dask.config.defaults))
+    return {key: value for key, value in config.items() if key not in _NOT_FORWARDED}
+
+
+class _RemoteScheduler(Session):
+    forwarded_port: int | None = None
+
+    async def start(self) -> None:
+        await super().start()
+        await asyncio.wait([self.answer], timeout=_SCHEDULER_SECONDS)
+        if not self.answer.done() or (answer := self.answer.result()) is None:
+            how = self.ending or f"no word after {format_time(_SCHEDULER_SECONDS)}"
+            text = f"the scheduler on {self.host.label} did not start ({how})\n{self.explain()}"
+            raise LaunchError(text.rstrip())
+        self.echo()
+        said = json.loads(answer)
+        self.address = said["address"]
+        if said["is_on_ssh_address"] and (peer := self.connection.get_extra_info("peername")):
+            # Behind NAT we know it by another address than its own.
+            scheme, port = self.address.partition("://")[0], int(self.address.rpartition(":")[2])
+            if peer[0]:
+                self.external_address = f"{scheme}://{unparse_host_port(peer[0], port)}"
+        if said["private_dashboard"]:
+            with contextlib.suppress(OSError):
+                ends = scheduler.LOOPBACK, 0, scheduler.LOOPBACK, said["private_dashboard"]
+                self.forwarded_port = (await self.connection.forward_local_port(*ends)).get_port()
+
+
+class _Hosts(Backend):
+    def __init__(
+        self, hosts: Sequence[tuple[Host, str]], common: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        super().__init__()
+        self.capacity = len(hosts)
+        self._common = common
+        # One that has been lost goes to the back, so that it cannot keep the others waiting.
+        self._free = list(hosts)
+        self._taken: dict[str, tuple[Session, str]] = {}
+
+    async def start(self, name: str, is_wanted: Callable[[], bool]) -> None:
+        host, packed = self._free.pop(0)
+        session = Session(host, {**self._common(), "name": name, "packed": packed})
+        self._taken[name] = session, packed
+        self.accepted[name] = await session
+
+    def note_ready(self, name: str) -> None:
+        self._taken[name][0].echo()
+
+    async def stop(self, names: Collection[str]) -> None:
+        await asyncio.gather(*(self._taken[name][0].close() for name in names))
+        self._free += [(s.host, packed) for s, packed in map(self._taken.pop, names)]
+
+    async def survey(self, names: Collection[str]) -> Mapping[str, Sighting]:
+        endings = {name: self._taken[name][0].ending for name in names}
+        return {name: Sighting("ended", how) for name, how in endings.items() if how}
+
+    async def explain(self, name: str) -> str:
+        return str(self.accepted[name].explain()) if name in self.accepted else ""
+
+    def label(self, name: str) -> str:
+        return f"the launcher on {self._taken[name][0].host.label}"

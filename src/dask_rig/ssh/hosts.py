@@ -1,0 +1,123 @@
+"""Lists of hosts, from Python or from a file."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dask_rig.errors import OptionError
+from dask_rig.options import values
+
+HOSTFILE_VERSION = 1
+_ADDRESS = re.compile(
+    r"(?:(?P<user>\S+)@)?(?:\[(?P<v6>[\w:.%]+)\]|(?P<name>\w[\w.-]*))(?::(?P<port>\d+))?", re.ASCII
+)
+# MPI's host files count cores and DeepSpeed's count GPUs, and a host knows both itself.
+_IGNORED = ("slots", "max_slots", "max-slots")
+
+
+@dataclass(frozen=True)
+class Host:
+    #: As the user wrote it.
+    label: str
+    name: str
+    connect_options: Mapping[str, Any]
+    remote_python: str | None
+    overrides: Mapping[str, Any]
+
+
+def parse_hosts(hosts: Any, connect_options: Any = None, remote_python: Any = None) -> list[Host]:
+    """A host that is repeated as it was, as in a queue's list of nodes, counts once."""
+    if isinstance(hosts, str):
+        hosts = hosts.replace(",", " ").split()
+    elif isinstance(hosts, Mapping):
+        hosts = [{"host": name, **(own or {})} for name, own in hosts.items()]
+    if not isinstance(hosts, Sequence) or not hosts:
+        raise OptionError('there are no hosts; give a list such as ["node1", "node2"]')
+    parsed: list[Host] = []
+    for entry, options, python in zip(
+        hosts,
+        _for_each(connect_options, "connect_options", len(hosts)),
+        _for_each(remote_python, "remote_python", len(hosts)),
+        strict=True,
+    ):
+        if (host := _parse_host(entry, options or {}, python)) not in parsed:
+            parsed.append(host)
+    return parsed
+
+
+def _for_each(value: Any, name: str, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise OptionError(f"{name} lists {len(value)} for {count} hosts; give one for each host")
+    return value
+
+
+def _parse_host(entry: Any, connect_options: Mapping[str, Any], python: Any) -> Host:
+    overrides = dict(entry) if isinstance(entry, Mapping) else {"host": entry}
+    label = str(overrides.pop("host", "")).strip()
+    found = _ADDRESS.fullmatch(
+        f"[{label}]" if re.fullmatch(r"[\w.%]*(:[\w.%]*){2,}", label) else label
+    )
+    if not found:
+        raise OptionError(f"bad host {label!r}: write it as HOST, USER@HOST or HOST:PORT")
+    port = values.checked(
+        f"port of {label}", values.whole_number(1, values.MAX_PORT), found["port"]
+    )
+    inline = {"username": found["user"], "port": port}
+    options = {**connect_options, **overrides.pop("connect_options", {})}
+    options.update({name: value for name, value in inline.items() if value})
+    python = overrides.pop("remote_python", python)
+    python = values.checked("remote_python", values.text, python)
+    return Host(label, found["v6"] or found["name"], options, python, overrides)
+
+
+def read_hostfile(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """One host to a line, each with any `option=value`, as entries for SSHCluster."""
+    try:
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise OptionError(f"cannot read the host file {path}: {error.strerror}") from None
+    hosts = []
+    for number, line in enumerate(
+        data.decode(json.detect_encoding(data), "replace").splitlines(), 1
+    ):
+        try:
+            hosts += _parse_line(line)
+        except ValueError as error:
+            raise OptionError(f"{path}, line {number}: {error}") from None
+    if not hosts:
+        raise OptionError(f"the host file {path} names no host; write one to a line")
+    return hosts
+
+
+def _parse_line(line: str) -> list[dict[str, Any]]:
+    line = re.sub(r"(^|\s)#[^'\"]*$|^\s*#.*", "", line.replace("\N{NO-BREAK SPACE}", " "))
+    names: list[str] = []
+    overrides: dict[str, Any] = {}
+    for word in shlex.split(re.sub(r"(?<=\w)\s+=\s*", "=", line)):
+        name, equals, value = word.partition("=")
+        if not equals and not overrides:
+            names += filter(None, word.split(","))
+        elif not equals or not value:
+            raise ValueError(f"{word!r} should look like option=value, as in gpus=0,1")
+        elif name == "env":
+            overrides.setdefault(name, []).append(value)
+        elif overrides.setdefault(name.replace("-", "_"), value) != value:
+            raise ValueError(f"{name} is given twice; keep one")
+    if not names and overrides.keys() == {"version"}:
+        if overrides["version"] != str(HOSTFILE_VERSION):
+            raise ValueError(f"this dask-rig reads version {HOSTFILE_VERSION}; upgrade dask-rig")
+    elif overrides and not names:
+        raise ValueError("it has options but no host; put the host's name first")
+    for name in names:
+        _parse_host(name, {}, None)
+        if name.isdecimal():
+            raise ValueError(f"{name} is not a host; for a count, write nworkers={name}")
+    own = {name: value for name, value in overrides.items() if name not in _IGNORED}
+    return [{"host": name, **own} for name in names]

@@ -1,0 +1,119 @@
+"""One process on one host, for as long as we stay connected to it."""
+
+import asyncio
+import collections
+import contextlib
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import asyncssh
+from distributed.deploy.spec import ProcessInterface
+
+from dask_rig.deploy.groups.backend import tail
+from dask_rig.errors import LaunchError
+from dask_rig.launch import tether
+from dask_rig.options.command_line import pack
+from dask_rig.ssh.hosts import Host
+
+_DEFAULT_OPTIONS = {"connect_timeout": 30, "keepalive_interval": 15, "keepalive_count_max": 4}
+_COMMAND_SECONDS, _EXIT_SECONDS = 30.0, 10.0
+_KEPT_LINES = 200
+
+
+class Session(ProcessInterface):
+    """Runs `dask_rig.cli.tethered` with these settings."""
+
+    def __init__(self, host: Host, settings: Mapping[str, Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.host = host
+        self.connection: Any = None
+        #: Gets what follows `tether.ANSWER` in its output, or None if it ends first.
+        self.answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._settings = settings
+        self._process: Any = None
+        self._lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
+        self._is_echoing = False
+        self._errands: list[asyncio.Future[None]] = []
+
+    async def connect(self) -> None:
+        try:
+            options = {**_DEFAULT_OPTIONS, **self.host.connect_options}
+            self.connection = await asyncssh.connect(self.host.name, **options)
+        except (OSError, asyncssh.Error, TypeError, ValueError) as error:
+            raise LaunchError(
+                f"SSH to {self.host.label} failed: {error or 'it did not answer'}; check that "
+                "`ssh` reaches it without asking anything, or give connect_options"
+            ) from error
+
+    async def start(self) -> None:
+        await self.connect()
+        command = f"exec {_as_command(self.host.remote_python)} -m dask_rig.cli.tethered"
+        settings = {"stderr": asyncssh.STDOUT, "errors": "replace", "request_pty": False}
+        async with asyncio.timeout(_COMMAND_SECONDS):
+            self._process = await self.connection.create_process(command, **settings)
+        self._errands = [asyncio.ensure_future(work) for work in (self._listen(), self._beat())]
+        await super().start()  # type: ignore[no-untyped-call]
+
+    async def _beat(self) -> None:
+        with contextlib.suppress(OSError, asyncssh.Error):
+            self._process.stdin.write(pack(self._settings))
+            while True:
+                self._process.stdin.write("\n")
+                await asyncio.sleep(tether.BEAT_SECONDS)
+
+    async def _listen(self) -> None:
+        with contextlib.suppress(OSError, asyncssh.Error):
+            while line := await self._process.stdout.readline():
+                _, is_answer, answer = line.partition(tether.ANSWER)
+                if is_answer and not self.answer.done():
+                    self.answer.set_result(answer)
+                elif " - INFO - " not in line:
+                    self._lines.append(line.rstrip("\r\n"))
+                    if self._is_echoing:
+                        self.echo()
+            await self._process.wait_closed()
+        if not self.answer.done():
+            self.answer.set_result(None)
+
+    def echo(self) -> None:
+        """Print its output from now on. Until then it is kept, to explain a failure."""
+        self._is_echoing = True
+        while self._lines:
+            print(f"[{self.host.label}] {self._lines.popleft()}", file=sys.stderr)
+
+    @property
+    def ending(self) -> str | None:
+        """How it ended, if it has."""
+        if not self._errands or not self._errands[0].done():
+            return None
+        code = self._process.returncode
+        return "the connection dropped" if code is None else f"exit status {code}"
+
+    def explain(self) -> str:
+        output = "\n".join(self._lines)
+        if self._process.returncode == 127 or "No module named 'dask_rig" in output:
+            output += "\nGive a remote_python (--remote-python) that has dask-rig installed."
+        return tail("its output", output)
+
+    async def close(self) -> None:
+        self._is_echoing = False
+        if self._errands:
+            self._errands[1].cancel()
+            with contextlib.suppress(OSError, asyncssh.Error):
+                self._process.stdin.write_eof()
+            await asyncio.wait(self._errands, timeout=_EXIT_SECONDS)
+            self._errands[0].cancel()
+        if self.connection is not None:
+            self.connection.close()
+        await super().close()  # type: ignore[no-untyped-call]
+
+
+def _as_command(python: str | None) -> str:
+    """A path is quoted; anything else, such as `conda run python`, is already a command."""
+    python = python or sys.executable
+    home, path = ("~/", python[2:]) if python.startswith("~/") else ("", python)
+    is_path = (home or path.startswith("/")) and not re.search(r" /| [^/]*$", path)
+    return f"{home}{shlex.quote(path)}" if is_path else python
