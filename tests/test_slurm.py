@@ -9,12 +9,11 @@ import time
 from pathlib import Path
 
 import dask_jobqueue
-import psutil
 import pytest
 from distributed import Client, wait
 from support.clusters import events, listening, on, on_each, wait_replaced, workers
-from support.labs import uuid_on
-from support.processes import wait_until
+from support.labs import marked, uuid_on
+from support.processes import wait_gone, wait_until
 from support.simulator import current_uuid
 
 from dask_rig import LaunchError, RigWarning, gang, here
@@ -39,9 +38,8 @@ def job_of(client, name):
 
 def scatter_everywhere(client):
     """Two values on each worker, and nowhere else."""
-    start = len(client.who_has())
     names = [name for name in workers(client) for _ in range(2)]
-    return [client.scatter(start + n, workers=[name], hash=False) for n, name in enumerate(names)]
+    return [client.scatter(n, workers=[name], hash=False) for n, name in enumerate(names)]
 
 
 def wait_count(client, count):
@@ -249,16 +247,12 @@ def test_the_workers_of_a_dead_client_leave(slurm, commands):
     """
     program = commands.start(sys.executable, commands.write("client.py", script))
     program.wait_for("joined", 90)
-    (job,) = slurm.jobs()
-    pids = [
-        line.split()[0]
-        for line in slurm("ps", "-eo", "pid,args").splitlines()
-        if "--managed" in line
-    ]
-    launchers = [p for p in map(psutil.Process, map(int, pids)) if p.cwd() == str(commands.folder)]
-    assert [p.environ()["SLURM_JOB_ID"] for p in launchers] == [job]
+    tree = marked("SLURM_CONF", os.environ["SLURM_CONF"])
+    tree = [process for process in tree if "SLURM_JOB_ID" in process.environ()]
+    assert len(tree) >= 4
     program.kill()
     program.wait(10)
+    wait_gone(tree, 30)
     slurm.wait_states()
 
 

@@ -35,6 +35,8 @@ class RigWorker:
     _defaults: ClassVar[Mapping[str, Any]] = {}
     #: What to plan for, if not what this process finds.
     _granted: Machine | None = None
+    #: Whether to tell the scheduler why the workers could not start.
+    _reports_failure: ClassVar[bool] = True
 
     def __init__(
         self, scheduler: Any = None, *, asynchronous: bool | None = None, **options: Any
@@ -44,7 +46,7 @@ class RigWorker:
         self._runner: LoopRunner | None = None
         self._starting: asyncio.Future[None] | None = None
         # Whoever holds the cluster object sees the error itself.
-        is_remote = not hasattr(scheduler, "scheduler_address")
+        is_remote = self._reports_failure and not hasattr(scheduler, "scheduler_address")
         self._complain = (
             functools.partial(report_failure, scheduler, options) if is_remote else None
         )

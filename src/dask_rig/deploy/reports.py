@@ -13,7 +13,7 @@ from dask_rig.planning import Slot
 
 #: The scheduler's metadata under this key holds each managed launcher's latest report.
 REPORTS_KEY = "dask-rig-launchers"
-_REPORT_SECONDS = 5.0
+_CONNECT_SECONDS, _REPORT_SECONDS = 2.0, 5.0
 
 
 async def report_ready(address: str, security: Any, name: Any, slots: Sequence[Slot]) -> None:
@@ -60,17 +60,14 @@ def _send_failure(address: Any, given: Mapping[str, Any], reason: str) -> None:
 
 async def _tell(address: str, arguments: dict[str, Any], name: Any, reason: str) -> None:
     from distributed import rpc
-    from distributed.comm.addressing import get_address_host_port
 
     from dask_rig.launch.launcher import EVENT_TOPIC
 
-    # Dask would keep trying a port that is closed.
-    socket.create_connection(get_address_host_port(address), _REPORT_SECONDS).close()
     host = socket.gethostname()
     text = f"the workers of {name or host} did not start: {reason}"
     async with (
         asyncio.timeout(_REPORT_SECONDS),
-        rpc(address, connection_args=arguments) as scheduler,
+        rpc(address, timeout=_CONNECT_SECONDS, connection_args=arguments) as scheduler,
     ):
         event = {"action": "launch-failed", "message": text, "host": host}
         await scheduler.log_event(topic=EVENT_TOPIC, msg=event)

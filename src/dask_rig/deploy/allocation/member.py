@@ -72,33 +72,39 @@ async def take_part(
     given: Mapping[str, Any],
 ) -> None:
     """Errors go to the first task, which reports one of them."""
-    workers = None
+    workers: RigWorker | None = None
+
+    async def start(machine: Machine, grant: Grant | None) -> None:
+        nonlocal workers
+        with contextlib.suppress(OSError):
+            try:
+                if grant is not None:
+                    workers = _Granted(address, machine, grant, {**given, "security": security})
+                    await workers
+                    _drain_on_sigterm(workers)
+            except Exception as error:
+                text = str(error) if isinstance(error, RigError) else repr(error)
+                await comm.write({"error": text})
+            else:
+                await comm.write({"workers": len(workers.slots) if workers else 0})
+
+    starting: asyncio.Future[None] | None = None
     try:
         with contextlib.suppress(OSError):
             await comm.write({"op": OPERATION, "rank": task.rank, "node": task.node})
+            machine = await asyncio.to_thread(probe)
             try:
-                machine = await asyncio.to_thread(probe)
                 await comm.write({"offer": tuple(_offer(task, machine, options))})
-                if "grant" not in (answer := await comm.read()):
-                    return
-                ending = asyncio.ensure_future(comm.read())
-                if answer["grant"] is not None:
-                    grant = Grant(*answer["grant"])
-                    workers = _Granted(address, machine, grant, {**given, "security": security})
-                    starting = asyncio.ensure_future(workers)
-                    await asyncio.wait([starting, ending], return_when=asyncio.FIRST_COMPLETED)
-                    if not starting.done():
-                        starting.cancel()
-                        await ending
-                        return
-                    starting.result()
-                    _drain_on_sigterm(workers)
-                await comm.write({"workers": len(workers.slots) if workers else 0})
             except RigError as error:
                 await comm.write({"error": str(error)})
-                return
-            await ending
+            if "grant" in (answer := await comm.read()):
+                grant = answer["grant"] and Grant(*answer["grant"])
+                starting = asyncio.ensure_future(start(machine, grant))
+                await comm.read()  # The end, which may come before the workers have started.
     finally:
+        if starting is not None:
+            starting.cancel()
+            await asyncio.wait([starting])
         if workers is not None:
             await workers.close()
         await comm.close()
@@ -120,6 +126,7 @@ def _offer(task: Task, machine: Machine, options: Options) -> Offer:
 
 class _Granted(RigWorker):
     _defaults = REMOTE_DEFAULTS
+    _reports_failure = False
 
     def __init__(self, address: str, own: Machine, grant: Grant, given: dict[str, Any]) -> None:
         self._granted = dataclasses.replace(

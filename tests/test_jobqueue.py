@@ -1,0 +1,299 @@
+"""Job scripts and refusals for every queue. tests/test_slurm.py runs real jobs."""
+
+import asyncio
+import inspect
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import dask.config
+import pytest
+from dask_jobqueue import core, lsf
+from distributed import Client, Worker
+from support.clusters import events
+from support.processes import wait_until
+
+from dask_rig import LaunchError, OptionError, Options, here
+from dask_rig.deploy.groups.backend import Sighting
+from dask_rig.deploy.remote import with_job_variables
+from dask_rig.jobqueue import HTCondorCluster, LSFCluster, PBSCluster, SGECluster, SLURMCluster
+from dask_rig.options.command_line import PACKED_FLAG, as_arguments, from_arguments, unpack
+
+AWKWARD = "a b'c\"d$HOME;`x`"
+USUAL = {"cores": 8, "memory": "8GiB", "security": False, "host": "127.0.0.1"}
+
+
+def described(cls, **options):
+    """A cluster that is never started, and so needs no queue."""
+
+    async def make():
+        disk = {"disk": "1GB"} if cls is HTCondorCluster else {}
+        cluster = cls(asynchronous=True, **{**USUAL, **disk, **options})
+        await cluster.close()
+        return cluster
+
+    return asyncio.run(make())
+
+
+def lines_of(cls, **options):
+    return described(cls, **options).job_script().splitlines()
+
+
+def worker_options(cls, **options):
+    words = shlex.split(lines_of(cls, **options)[-1])
+    assert words[:4] == ["exec", sys.executable, "-m", "dask_rig.cli.worker"]
+    return Options(**from_arguments(words[words.index("--managed") + 1 :]))
+
+
+@pytest.mark.parametrize(
+    ("cls", "options", "expected"),
+    [
+        (SLURMCluster, {}, "#SBATCH --gres=gpu:a100:2"),
+        (
+            SLURMCluster,
+            {"job_extra_directives": ["--gres=ssd:9"]},
+            "#SBATCH --gres=ssd:9,gpu:a100:2",
+        ),
+        (PBSCluster, {}, "#PBS -l select=1:ncpus=8:mem=8192MB:ngpus=2:gpu_type=a100"),
+        (
+            PBSCluster,
+            {"resource_spec": "nodes=1:ppn=8,mem=8gb"},
+            "#PBS -l nodes=1:ppn=8:gpus=2:a100,mem=8gb",
+        ),
+        (PBSCluster, {"resource_spec": "ncpus=8"}, "#PBS -l ngpus=2,gpu_type=a100"),
+        (LSFCluster, {}, '#BSUB -gpu "num=2:mode=shared:j_exclusive=yes:gmodel=a100"'),
+        (SGECluster, {}, "#$ -l gpu=2,gpu_type=a100"),
+        (HTCondorCluster, {}, "request_gpus = 2"),
+        (HTCondorCluster, {}, 'require_gpus = DeviceName == "a100"'),
+    ],
+)
+def test_each_queue_gets_its_own_directive(cls, options, expected):
+    assert expected in lines_of(cls, gpus_per_job=2, gpu_type="a100", **options)
+
+
+@pytest.mark.parametrize(
+    ("cls", "directives"),
+    [
+        *((SLURMCluster, [text]) for text in ("--gres gpu:4", "--gres=ssd:1,gpu:a100:4", "-G4")),
+        *(
+            (SLURMCluster, [text])
+            for text in ("--gpus-per-node=a100:4", "--gres=gpu:a:3,gpu:1g.5gb")
+        ),
+        (PBSCluster, ["-l ngpus=4"]),
+        (LSFCluster, ['-gpu "num=4:mode=shared"']),
+        (SGECluster, ["-l h_vmem=4G,gpu=4"]),
+        (HTCondorCluster, {"request_GPUs": 4}),
+    ],
+)
+def test_a_request_by_hand_is_understood_and_not_repeated(cls, directives):
+    script = described(cls, job_extra_directives=directives).job_script()
+    assert "--n-workers 4" in script
+    assert script == described(cls, job_extra_directives=directives, gpus_per_job=4).job_script()
+    with pytest.raises(OptionError, match="gpus_per_job=2, but the job's directives ask for 4"):
+        described(cls, job_extra_directives=directives, gpus_per_job=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"job_extra_directives": ["--gres=gpu:2", "--gpus=3"]}, "ask for 2 and 3 GPUs"),
+        ({"job_extra_directives": ["--gpus-per-socket=1"]}, "without saying how many"),
+        ({"job_extra_directives": ["--gres=gpu:t4:1"], "gpu_type": "a100"}, "ask for t4"),
+        ({"job_extra_directives": "--gres=gpu:1"}, "takes a list"),
+        ({"gpu_type": "a100"}, "give gpus_per_job"),
+        ({"gpus_per_job": 1, "gpu_type": "a\n#SBATCH"}, "bad gpu_type"),
+        ({"gpus_per_job": -1}, "bad gpus_per_job"),
+        ({"gpus_per_job": 4, "processes": 3}, "cannot be split evenly"),
+        ({"workers_per_gpu": 2}, "give gpus_per_job"),
+        ({"queue": "a\nrm -rf x"}, "one line"),
+        ({"waltime": "1:00"}, "did you mean 'walltime'"),
+        ({"rmm_pool_sise": 1}, "did you mean 'rmm_pool_size'"),
+        ({"worker_extra_args": ["--nthread", "2"]}, "did you mean --nthreads"),
+        ({"worker_extra_args": ["--nthreads", "2"], "nthreads": 3}, "keep one"),
+        ({"workers": [{"name": "a"}]}, "named after their cluster"),
+        ({"cores": None}, "specify how much cores"),
+        ({"cores": 0}, "bad cores"),
+        ({"memory": "lots"}, "bad memory"),
+        ({"n_workers": -1}, "bad n_workers"),
+        ({"config_name": "nonesuch"}, "check config_name"),
+        ({"join_timeout": "soon"}, "bad join_timeout"),
+    ],
+)
+def test_refusals(options, complaint):
+    with pytest.raises(OptionError, match=complaint):
+        described(SLURMCluster, **options)
+
+
+def test_what_the_launcher_is_told():
+    cpu = worker_options(SLURMCluster)
+    assert (cpu.gpus, cpu.n_workers, cpu.total_cores, cpu.total_memory) == ("none", 4, 8, 2**33)
+    shared = worker_options(SGECluster, gpus_per_job=2, workers_per_gpu=3, rmm_pool_size=0.8)
+    assert (shared.n_workers, shared.workers_per_gpu, shared.rmm_pool_size.fraction) == (6, 3, 0.8)
+    site = {"processes": 8, "queue": "q", "local-directory": "$TMPDIR", "death-timeout": 7}
+    with dask.config.set(
+        {f"jobqueue.pbs.{k}": v for k, v in site.items()} | {"rig.retry-on-oom": True}
+    ):
+        assert worker_options(PBSCluster).n_workers == 8
+        configured = worker_options(PBSCluster, gpus_per_job=2)
+        assert (configured.n_workers, configured.death_timeout, configured.retry_on_oom) == (
+            2,
+            7,
+            True,
+        )
+        assert "--local-directory '$TMPDIR'" in lines_of(PBSCluster)[-1]
+        assert "#PBS -q q" in lines_of(PBSCluster)
+    assert not any(
+        "gres" in line
+        for line in lines_of(SLURMCluster, gpus_per_job=1, job_directives_skip=["--gres"])
+    )
+
+
+def test_options_come_back_from_a_command_line_as_they_were():
+    written = {
+        "gpus": [3, 1],
+        "env": {"A": AWKWARD, "B": "-x"},
+        "resources": {"SSD": 1},
+        "workers": [{"nthreads": 1}, {}],
+        "nanny": False,
+        "memory_limit": None,
+        "device_memory_limit": 1.0,
+        "worker_port": range(9000, 9003),
+        "preload": ["def dask_setup(worker):\n    pass"],
+        "worker_class": Worker,
+        "config": {"a.b": 1},
+    }
+    *flags, flag, packed = as_arguments(written)
+    assert (flag, set(unpack(packed))) == (PACKED_FLAG, {"preload", "worker_class", "config"})
+    assert Options(**from_arguments(flags), **unpack(packed)) == Options(**written)
+
+
+def test_only_whole_parts_of_a_scratch_path_are_variables(monkeypatch):
+    monkeypatch.setenv("JOB", "7")
+    assert with_job_variables("$JOB/a${JOB}/$JOB") == "7/a7/7"
+    assert with_job_variables("/a$JOB/$JOB b/$UNSET_HERE") == "/a$JOB/$JOB b/$UNSET_HERE"
+
+
+def test_htcondor_neither_splits_nor_expands_a_value():
+    (line,) = [
+        x for x in lines_of(HTCondorCluster, env={"A": "$(Cluster) 'b'"}) if x.startswith("Arg")
+    ]
+    assert "$(Cluster)" not in line
+    command = line.removeprefix("Arguments = \"-c '").removesuffix("'\"")
+    command = command.replace("''", "'").replace('""', '"').replace("$(DOLLAR)", "$")
+    assert "A=$(Cluster) 'b'" in shlex.split(command)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options", "seconds"),
+    [
+        (PBSCluster, {"walltime": "48:00:30"}, 172830),
+        (PBSCluster, {"job_extra_directives": ["-l walltime=90"]}, 90),
+        (LSFCluster, {"walltime": "1:30"}, 5400),
+        (LSFCluster, {"walltime": "45"}, 2700),
+        (SGECluster, {"walltime": "2::"}, 7200),
+        (SGECluster, {"job_directives_skip": ["h_rt"]}, None),
+        (HTCondorCluster, {"job_extra_directives": {"allowed_execute_duration": 600}}, 600),
+    ],
+)
+def test_walltimes_are_read_in_each_queues_units(cls, options, seconds):
+    cluster = described(cls, **options)
+    assert cluster.queue_system.walltime_of(cluster._dummy_job) == seconds
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Puts a shell script in the place of one of a queue's commands."""
+    (tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, body):
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{inspect.cleandoc(body)}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("cls", "command", "output", "complaint", "states"),
+    [
+        (
+            PBSCluster,
+            "qstat",
+            "Job Id: 1.head\n    job_state = Q\n\nJob Id: 2.head\n    job_state = R\n",
+            "qstat: 3.head Job has finished, use -x or -H\nqstat: cannot connect (errno=4)",
+            ["queued", "running", "ended", None],
+        ),
+        (
+            LSFCluster,
+            "bjobs",
+            "1 PEND\n2 RUN\n3 EXIT",
+            "Job <4> is not found",
+            ["queued", "running", "ended", "ended"],
+        ),
+        (
+            SGECluster,
+            "qstat",
+            "job-ID prior name user state\n---\n 1 0.5 dask me qw 1/1\n"
+            " 2 0.5 dask me r 1/1\n 3 0.5 dask me Eqw",
+            "",
+            ["queued", "running", "ended", "ended"],
+        ),
+        (
+            HTCondorCluster,
+            "condor_q",
+            "1.0 1 undefined\n2.0 2 undefined\n3.0 5 no disk",
+            "",
+            ["queued", "running", "ended", "ended"],
+        ),
+    ],
+)
+def test_each_queues_listing_is_read(stand_in, cls, command, output, complaint, states):
+    stand_in(command, f"printf %s {shlex.quote(output)}; printf %s {shlex.quote(complaint)} >&2")
+    cluster = described(cls)
+    ids = [f"{n}.0" if cls is HTCondorCluster else str(n) for n in (1, 2, 3, 4)]
+    seen = asyncio.run(cluster.queue_system.survey(cluster._dummy_job, ids))
+    assert [seen.get(id, Sighting(None)).state for id in ids] == states
+
+
+def test_an_lsf_script_runs_and_is_replaced_ahead_of_a_walltime_that_only_we_know(stand_in):
+    """The queue is a stand-in that runs each script at once."""
+    stand_in("bsub", 'cat >job.$$; sh job.$$ >log.$$ 2>&1 & echo "Job <$!> is submitted."')
+    stand_in("bkill", 'kill "$@"')
+    stand_in(
+        "bjobs",
+        "shift 3; for id; do grep -qs . /proc/$id/cmdline && echo $id RUN || echo $id DONE; done",
+    )
+    options = {**USUAL, "cores": 1, "dashboard_address": None, "env": {"ODD": AWKWARD}}
+    with LSFCluster(1, walltime="0:00.25", **options) as cluster, Client(cluster) as client:
+        cluster.wait_for_workers(1, timeout=60)
+        held = client.scatter("held")
+        assert client.submit(os.getenv, "ODD").result() == AWKWARD
+        wait_until(lambda: cluster.observed == {f"{cluster.name}-1"}, 60, lambda: cluster.observed)
+        assert client.submit(lambda value: (value, here().memory_limit), held).result() == (
+            "held",
+            2**33,
+        )
+        assert events(client, "group-expiring")
+
+        stand_in("bsub", "echo 'Bad queue name. Job not submitted.' >&2; exit 255")
+        cluster.scale(jobs=3)
+        with pytest.raises(LaunchError, match="bsub said: Bad queue name"):
+            cluster.wait_for_workers(3, timeout=60)
+    assert not subprocess.run(["pgrep", "-f", f"name {cluster.name}"], capture_output=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("owner", "needed"),
+    [
+        (core.Job._submit_job, "await self._call("),
+        (core.Job.job_script, "self._command_template"),
+        (core.Job.__init__, "self._job_script_prologue = "),
+        (core.JobQueueCluster.__init__, "self._job_kwargs = "),
+        (lsf.LSFJob._submit_job, '" 2> /dev/null"]'),
+    ],
+)
+def test_dask_jobqueue_still_has(owner, needed):
+    assert needed in re.sub(r"\s+", " ", inspect.getsource(owner))

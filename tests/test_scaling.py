@@ -1,0 +1,134 @@
+"""The policy that scales groups of workers, without any process."""
+
+import itertools
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dask_rig.deploy.groups.policy import Backoff, Group, Shape, Wish, decide, set_deadlines
+
+FOUR = Shape(workers=4, cores=32, memory=200)
+
+
+def groups(states):
+    """q: queued, s: starting, r: ready, e: expiring, d: due to drain, l: leaving."""
+    made = []
+    for number, state in enumerate(states):
+        group = Group(f"{state}{number}", number, 0, is_leaving=state == "l")
+        group.running_at = None if state == "q" else 0
+        group.ready_at = None if state in "qs" else 0
+        group.renew_at = 0 if state in "ed" else math.inf
+        group.drain_at = 0 if state == "d" else math.inf
+        made.append(group)
+    return made
+
+
+def outcome(decision):
+    return decision.start, " ".join(group.name for group in decision.dismiss + decision.relieve)
+
+
+@pytest.mark.parametrize(
+    ("wish", "least", "most"),
+    [
+        (Wish(), 0, math.inf),
+        (Wish(workers=0), 0, 0),
+        (Wish(workers=1), 1, 1),
+        (Wish(workers=9), 3, 2),
+        (Wish(groups=3, workers=4), 3, 1),
+        (Wish(cores=65), 3, 2),
+        (Wish(memory=400), 2, 2),
+    ],
+)
+def test_amounts_round_to_whole_groups(wish, least, most):
+    assert (wish.at_least(FOUR), wish.at_most(FOUR)) == (least, most)
+
+
+def test_one_group_goes_ahead_to_show_the_shape():
+    assert [wish.at_least(None) for wish in (Wish(workers=99), Wish(groups=5), Wish())] == [1, 5, 0]
+
+
+@pytest.mark.parametrize(
+    ("states", "wanted", "expected"),
+    [
+        ("rl", 3, (2, "")),
+        ("qrsqr", 2, (0, "q3 q0 s2")),
+        ("rrq", 1, (0, "q2 r1")),
+        ("e", 1, (1, "")),
+        ("eq", 1, (0, "")),
+        ("er", 1, (0, "e0")),
+        ("eer", 2, (1, "e0")),
+        ("dq", 1, (0, "")),
+        ("drq", 2, (0, "d0")),
+        ("ddqq", 2, (0, "d0")),
+        ("erq", 1, (0, "q2 e0")),
+        ("eq", 0, (0, "q1 e0")),
+    ],
+)
+def test_decisions(states, wanted, expected):
+    assert outcome(decide(groups(states), wanted, now=1)) == expected
+
+
+def test_the_idlest_goes_and_a_gang_is_spared_as_long_as_it_can_be():
+    three = groups("rrr")
+    assert outcome(decide(three, 2, 1, [three[1], three[0], three[2]])) == (0, "r1")
+    assert outcome(decide(three, 0, 1, [three[0]], spare_busy=True)) == (0, "r0")
+    assert outcome(decide(three, 1, 1, [three[0]])) == (0, "r0 r2")
+    for states, leaving in [("er", ""), ("dr", "d0")]:
+        pair = groups(states)
+        assert outcome(decide(pair, 1, 1, [pair[1]])) == (0, leaving)
+
+
+@given(st.text("qsredl", max_size=12), st.integers(0, 12))
+def test_a_decision_settles_the_matter(states, wanted):
+    fleet = groups(states)
+    decision = decide(fleet, wanted, now=1)
+    for group in decision.dismiss + decision.relieve:
+        assert not group.is_leaving
+        group.is_leaving = True
+    serving = [group for group in fleet if group.ready_at is not None and not group.is_leaving]
+    assert bool(serving) == bool(wanted and set(states) & set("red"))
+    assert outcome(decide(fleet + groups("q" * decision.start), wanted, now=1)) == (0, "")
+
+
+def test_failures_slow_the_starts_and_count_once_a_round():
+    backoff, now, starts = Backoff(), 0, []
+    while now < 2000:
+        for number in range(backoff.admit(500, now)):
+            starts.append(now)
+            backoff.note_failure(Group("job", number, now), now + 0.5)
+        now += 0.5
+    rounds = [(at, len(list(same))) for at, same in itertools.groupby(starts)]
+    assert rounds[:5] == [(0, 500), (1.5, 500), (4, 1), (8.5, 1), (17, 1)]
+    assert rounds[-1][0] - rounds[-2][0] == 300.5
+    backoff.reset()
+    assert backoff.admit(500, now) == 500
+
+
+@pytest.mark.parametrize("quota", [math.inf, 500])
+def test_500_jobs_outlive_three_walltimes(quota):
+    """With room for replacements or with none, no job meets its walltime, and few leave at once."""
+    chance, numbers, walltime = random.Random(1), itertools.count(), 3600
+    fleet, starts_at, fewest, most_leaving = [], {}, 500, 0
+    for now in range(0, 3 * walltime, 10):
+        running = sum(group.running_at is not None for group in fleet)
+        for group in fleet:
+            if group.running_at is None and now >= starts_at[group] and running < quota:
+                group.running_at = group.ready_at = now
+                set_deadlines(group, now + walltime, 25, None)
+                running += 1
+            assert now < group.ends_at
+        decision = decide(fleet, 500, now)
+        assert not decision.dismiss
+        fleet = [group for group in fleet if group not in decision.relieve]
+        for number in itertools.islice(numbers, decision.start):
+            fleet.append(Group(f"job-{number}", number, now))
+            starts_at[fleet[-1]] = now + chance.uniform(5, 60)
+        if now > 100:
+            fewest = min(fewest, sum(group.ready_at is not None for group in fleet))
+            most_leaving = max(most_leaving, len(decision.relieve))
+    assert fewest >= (500 if quota > 500 else 475)
+    assert most_leaving <= 25
+    assert 1500 <= next(numbers) <= 2500
