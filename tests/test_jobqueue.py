@@ -177,12 +177,14 @@ def test_only_whole_parts_of_a_scratch_path_are_variables(monkeypatch):
 
 def test_htcondor_neither_splits_nor_expands_a_value():
     (line,) = [
-        x for x in lines_of(HTCondorCluster, env={"A": "$(Cluster) 'b'"}) if x.startswith("Arg")
+        x
+        for x in lines_of(HTCondorCluster, env={"A": "$(Cluster) $$(Name) 'b'"})
+        if x.startswith("Arg")
     ]
-    assert "$(Cluster)" not in line
+    assert "$(" not in line
     command = line.removeprefix("Arguments = \"-c '").removesuffix("'\"")
-    command = command.replace("''", "'").replace('""', '"').replace("$(DOLLAR)", "$")
-    assert "A=$(Cluster) 'b'" in shlex.split(command)
+    command = command.replace("''", "'").replace('""', '"')
+    assert "A=$(Cluster) $$(Name) 'b'" in shlex.split(command)
 
 
 @pytest.mark.parametrize(

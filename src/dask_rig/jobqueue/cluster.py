@@ -1,6 +1,5 @@
 """What the cluster classes of all the queues share."""
 
-import shlex
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -112,8 +111,7 @@ def _job_class(
             super().__init__(scheduler, name=name, **arguments)
             if gpus and gpus.number:
                 system.ask_for_gpus(self, gpus)
-            words = shlex.join([scheduler, "--name", name, "--managed", *flags])
-            system.finish_script(self, f"{program} {words}")
+            system.finish_script(self, program, [scheduler, "--name", name, "--managed", *flags])
 
     Job.__name__ = stock.__name__
     return Job

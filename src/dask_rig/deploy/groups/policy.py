@@ -1,4 +1,4 @@
-"""Which groups to start and stop, and when. No I/O, and each decision is linear in the groups."""
+"""Which groups to start and stop, and when. No I/O."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -90,7 +90,7 @@ def decide(
     decision = Decision(max(0, wanted - len(fresh)), in_order[: max(0, len(fresh) - wanted)])
 
     serving = len(ready) + len(expiring) - sum(group in ready for group in decision.dismiss)
-    for group in expiring:
+    for group in sorted(expiring, key=lambda group: group.drain_at):
         is_replaced = serving > wanted and (group in free or not (wanted or spare_busy))
         # The last one has nobody to hand over to, so it works on while there is hope.
         if is_replaced or (now >= group.drain_at and serving > 1):

@@ -48,9 +48,9 @@ class QueueSystem(abc.ABC):
     def cancel_command(self, job: Any) -> list[str]:
         return shlex.split(job.cancel_command)
 
-    def finish_script(self, job: Any, command: str) -> None:
+    def finish_script(self, job: Any, program: str, words: Sequence[str]) -> None:
         # Some queues signal only the script's own process, so that must become the launcher.
-        internals.set_command(job, f"exec {command}")
+        internals.set_command(job, f"exec {program} {shlex.join(words)}")
         own = {f"{self.prefix} {directive}" for directive in job.job_extra_directives}
         lines = job.job_header.split("\n")
         job.job_header = "\n".join(line if line in own else self._quoted(line) for line in lines)

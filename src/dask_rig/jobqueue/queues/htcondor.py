@@ -22,16 +22,15 @@ def _setting(job: Any, name: str) -> str | None:
     return next(map(str, found), None)
 
 
-def _literal(text: str) -> str:
-    return text.replace("$", "$(DOLLAR)")
-
-
 class HTCondor(QueueSystem):
-    def finish_script(self, job: Any, command: str) -> None:
-        line = "; ".join([*internals.prologue_of(job), f"exec {_literal(command)}"])
-        internals.set_command(job, line)
-        if "LogDirectory" in job.job_header_dict:
-            job.job_header_dict["LogDirectory"] = _literal(str(job.job_header_dict["LogDirectory"]))
+    def finish_script(self, job: Any, program: str, words: Sequence[str]) -> None:
+        # Empty quotes mean nothing to the shell, and keep $(a) and $$(a) from being macros.
+        arguments = shlex.join(words).replace("$", "$''")
+        internals.set_command(
+            job, "; ".join([*internals.prologue_of(job), f"exec {program} {arguments}"])
+        )
+        if folder := job.job_header_dict.get("LogDirectory"):
+            job.job_header_dict["LogDirectory"] = str(folder).replace("$", "$(DOLLAR)")
 
     def gpus_in(self, job: Any) -> list[GpuRequest]:
         if (number := _setting(job, "requestgpus")) is None:

@@ -29,7 +29,7 @@ class Sge(QueueSystem):
         return seconds_in(found[-1], (3600, 60, 1)) if found else None
 
     async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, Sighting]:
-        listing = (await commands.run(["qstat", "-s", "prsh"])).checked()
+        listing = (await commands.run(["qstat"])).checked()
         rows = dict(re.findall(r"^\s*(\d+)\s+\S+\s+\S+\s+\S+\s+(\w+)", listing, re.MULTILINE))
         return {id: _sighting(rows.get(id), id) for id in ids}
 

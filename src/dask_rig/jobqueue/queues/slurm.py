@@ -28,14 +28,14 @@ class Slurm(QueueSystem):
     def quote(self, value: str) -> str:
         return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
-    def finish_script(self, job: Any, command: str) -> None:
+    def finish_script(self, job: Any, program: str, words: Sequence[str]) -> None:
         if job.log_directory:
             # A percent sign begins a field in the name of a log.
             folder = str(job.log_directory)
             job.job_header = job.job_header.replace(f"{folder}/", f"{folder.replace('%', '%%')}/")
         if not any(self.values_of(job, "-N", "--nodes")):
             self.add_directive(job, "-N 1")
-        super().finish_script(job, command)
+        super().finish_script(job, program, words)
 
     def gpus_in(self, job: Any) -> list[GpuRequest]:
         lists = [

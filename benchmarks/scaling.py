@@ -1,0 +1,94 @@
+"""What one scaling decision costs, as the number of jobs grows.
+
+The real fleet and roster run against an imagined queue and scheduler, which answer at once.
+"""
+
+import asyncio
+import gc
+import statistics
+import time
+from types import SimpleNamespace
+
+from dask_rig.deploy.groups.backend import Backend
+from dask_rig.deploy.groups.fleet import Fleet, Timing
+from dask_rig.deploy.groups.policy import Shape, Wish
+from dask_rig.deploy.groups.roster import Roster
+
+WORKERS_PER_JOB, REPEAT = 4, 21
+
+
+class ImaginedQueue(Backend):
+    walltime = 3600
+
+    def __init__(self):
+        super().__init__()
+        self.workers, self.reports = {}, {}
+
+    async def start(self, name, is_wanted):
+        self.accepted[name] = name
+        for n in range(WORKERS_PER_JOB):
+            self.workers[f"tcp://{name}:{n}"] = {"name": f"{name}-{n}"}
+        self.reports[name] = {"workers": WORKERS_PER_JOB, "cores": 4, "memory": 1, "age": 0}
+
+    async def stop(self, names):
+        for name in names:
+            for n in range(WORKERS_PER_JOB):
+                del self.workers[f"tcp://{name}:{n}"]
+
+    async def survey(self, names):
+        return {}
+
+    async def explain(self, name):
+        return ""
+
+    def label(self, name):
+        return name
+
+
+class ImaginedRoster(Roster):
+    def __init__(self, queue):
+        super().__init__(SimpleNamespace(scheduler_info={"workers": queue.workers}))
+        self._queue = queue
+
+    async def ask(self, operation, **arguments):
+        if operation == "workers_to_close":
+            return list(self._queue.workers)
+        if operation == "set_metadata":
+            return self._queue.reports.pop(arguments["keys"][-1])
+        return dict(self._queue.reports)
+
+    async def hand_over(self, addresses, timeout, patience):
+        return None
+
+
+async def measure(jobs):
+    queue = ImaginedQueue()
+    fleet = Fleet(queue, ImaginedRoster(queue), Timing(join=60, retire=60), Shape(4, 4, 1), print)
+
+    async def timed(wanted):
+        fleet.wish = Wish(groups=wanted)
+        gc.collect()
+        started = time.process_time()
+        await fleet.step()
+        spent = time.process_time() - started
+        while len(fleet.groups) != wanted or not fleet.is_complete:
+            await asyncio.sleep(0)
+            await fleet.step()
+        return spent
+
+    await timed(jobs)
+    runs = [[await timed(n) for n in (jobs, jobs // 2, jobs)] for _ in range(REPEAT)]
+    await fleet.close()
+    return [statistics.median(kind) for kind in zip(*runs, strict=True)]
+
+
+if __name__ == "__main__":
+    print(f"\nOne decision, with {WORKERS_PER_JOB} workers to a job")
+    for jobs in (125, 250, 500, 1000, 2000):
+        cells = (
+            f"{kind} {spent * 1e3:6.2f} ms ({spent / jobs * 1e6:4.1f} us a job)"
+            for kind, spent in zip(
+                ("steady", "halve", "double"), asyncio.run(measure(jobs)), strict=True
+            )
+        )
+        print(f"  {jobs:5} jobs   {'   '.join(cells)}", flush=True)
