@@ -232,6 +232,21 @@ def test_a_job_that_fails_says_why_and_is_tried_less_and_less_often(slurm):
         assert not slurm.jobs()
 
 
+def test_a_cancelled_waiting_job_is_replaced_and_none_stays_without_a_scheduler(slurm):
+    with running(n_workers=1, cores=1, job_extra_directives=["--hold"]) as (cluster, client):
+        (first,) = slurm.wait_states("PENDING")
+        slurm("scancel", first)
+        with pytest.raises(TimeoutError):
+            cluster.wait_for_workers(1, timeout=2)
+        wait_until(lambda: events(client, "group-lost"))
+        assert first not in slurm.wait_states("PENDING")
+        client.close()
+        cluster.sync(cluster.scheduler.close)
+        slurm.wait_states()
+        with pytest.raises(LaunchError, match="lost its scheduler"):
+            cluster.wait_for_workers(1, timeout=30)
+
+
 def test_the_workers_of_a_dead_client_leave(slurm, commands):
     script = """
         import time

@@ -3,6 +3,7 @@
 tests/test_distributed_internals.py fails, by name, when one of them changes.
 """
 
+import asyncio
 import contextlib
 import datetime
 import threading
@@ -212,6 +213,10 @@ class ReconcilingCluster(SpecCluster):
             self._adaptive.stop()
         self._adaptive = adaptive = make()
         return adaptive
+
+    async def wait_for_loss_of_scheduler(self) -> None:
+        assert self._watch_worker_status_task is not None
+        await asyncio.wait([self._watch_worker_status_task])
 
     def keep_log_line(self, text: str) -> None:
         """For `get_logs`."""

@@ -37,6 +37,7 @@ class CloudCluster(GroupCluster):
 
     provider: ClassVar[machines.Provider]
     group_unit = "vms"
+    may_outlive_our_connection = True
     # dask-cloudprovider's own, for making its VMs.
     worker_class: Any
     worker_options: dict[str, Any]

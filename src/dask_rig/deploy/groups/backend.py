@@ -13,6 +13,8 @@ class Sighting(NamedTuple):
     #: The provider's own word for it.
     note: str = ""
     seconds_left: float | None = None
+    #: Whether someone else ended it, so that the next may well work.
+    was_taken_away: bool = False
 
 
 class Backend(abc.ABC):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import math
 import time
 from collections.abc import Iterable, Mapping
@@ -23,6 +24,8 @@ from dask_rig.deploy.scheduler import link_to_dashboard
 from dask_rig.errors import LaunchError, OptionError, UnknownOptionError
 from dask_rig.launch import network
 from dask_rig.options import Options, values
+
+logger = logging.getLogger("dask_rig")
 
 _POLL_SECONDS = 0.05
 _GOODBYE_SECONDS = 5.0
@@ -48,6 +51,8 @@ class GroupCluster(distributed_internals.ReconcilingCluster):
     group_unit: ClassVar[str]
     #: Whether starting means waiting for the first workers to join.
     waits_for_first_workers: ClassVar[bool] = True
+    #: Whether the scheduler may be working on, out of our reach, when we lose it.
+    may_outlive_our_connection: ClassVar[bool] = False
 
     def set_up_fleet(
         self, backend: Backend, timing: Timing, options: Options, shape: Shape | None, wish: Wish
@@ -171,21 +176,33 @@ class GroupCluster(distributed_internals.ReconcilingCluster):
             await asyncio.sleep(_POLL_SECONDS)
 
     def _raise_if_hopeless(self) -> None:
-        if self._fleet.failure is not None:
-            raise self._fleet.failure
+        failure, self._fleet.failure = self._fleet.failure, None
+        if failure is not None:
+            raise failure
         if self._fleet.is_closed:
-            raise LaunchError("the cluster was closed while waiting for workers")
+            raise LaunchError(
+                "no more workers will come: the cluster has closed or lost its scheduler"
+            )
 
     def before_start(self) -> None:
         network.prepare_transport(self.rig_options)
 
     async def after_start(self) -> None:
         await self._fleet.open(self.name)
+        self._vigil = asyncio.ensure_future(self._stop_without_scheduler())
         self._fleet.is_awaited = self.waits_for_first_workers
         while self.waits_for_first_workers and not self._fleet.is_complete:
             self._raise_if_hopeless()
             await asyncio.sleep(_POLL_SECONDS)
         self._fleet.is_awaited = False
+
+    async def _stop_without_scheduler(self) -> None:
+        await self.wait_for_loss_of_scheduler()
+        if self._closing is None:
+            logger.warning("lost the scheduler at %s; scaling has stopped", self.scheduler_address)
+            self._fleet.freeze()
+            if not self.may_outlive_our_connection:
+                await self.before_close()
 
     async def reconcile(self) -> None:
         if self.status == Status.running:

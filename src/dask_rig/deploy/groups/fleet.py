@@ -59,7 +59,7 @@ class Fleet:
         self.spare_busy = False
         self.shape = shape
         self.groups: dict[str, Group] = {}
-        #: Why the latest group that never became ready failed, until another succeeds.
+        #: Why the latest group that never became ready failed, until raised or outdated.
         self.failure: LaunchError | None = None
         #: Whether the cluster is starting, and so is about to raise any failure itself.
         self.is_awaited = False
@@ -193,11 +193,12 @@ class Fleet:
     def _trouble(self, group: Group, has_members: bool) -> str | None:
         now, timing = time.monotonic(), self._timing
         seen = self._sightings.get(group.name)
-        if group.running_at is None and (has_members or (seen and seen.state == "running")):
+        if group.running_at is None and (has_members or (seen and seen.state != "queued")):
             group.running_at = now
         if has_members:
             self._empty_since.pop(group.name, None)
-        elif seen and seen.state in ("ending", "ended"):
+        elif seen and (seen.state == "ended" or (seen.state == "ending" and group.ready_at)):
+            # One that never joined is left to finish ending, when its cause and log are known.
             return f"has ended ({seen.note})" if seen.note else "has ended"
         elif seen and seen.state == "queued" and group.running_at is not None:
             # It was pre-empted, and waits to run again.
@@ -272,16 +273,19 @@ class Fleet:
         elif now < group.renew_at:
             self._backoff.note_failure(group, now)
 
+        seen = self._sightings.get(group.name)
+        is_failure = group.ready_at is None and not (seen and seen.was_taken_away)
+
         async def report_and_stop() -> None:
             text = f"{self._backend.label(group.name)} {trouble}"
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(_EXPLAIN_SECONDS):
                     output = "" if explained else await self._backend.explain(group.name)
                     text = f"{text}\n{output}".rstrip()
-            if group.ready_at is None:
+            if is_failure:
                 self.failure = LaunchError(text)
             level = logging.DEBUG if self.is_awaited else logging.WARNING
-            self._report("group-failed" if group.ready_at is None else "group-lost", text, level)
+            self._report("group-failed" if is_failure else "group-lost", text, level)
             await self._stop([group])
 
         self._in_background(report_and_stop())

@@ -14,6 +14,7 @@ _ENDED = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"),
     *("PREEMPTED", "REVOKED", "TIMEOUT"),
 )
+_TAKEN_AWAY = ("CANCELLED", "NODE_FAIL", "PREEMPTED")
 # Slurm accepts a job that breaks these limits, and then keeps it waiting for ever.
 _NEVER_RUNS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|PerJob|BadConstraints|Invalid(Account|QOS)"
@@ -99,7 +100,7 @@ def _sighting(state: str, left: str, reason: str) -> Sighting:
         never = _NEVER_RUNS.search(reason)
         return Sighting("ended", f"it can never run: {reason}") if never else Sighting("queued")
     if state in _ENDED:
-        return Sighting("ended", note)
+        return Sighting("ended", note, was_taken_away=state in _TAKEN_AWAY)
     if state == "COMPLETING":
         return Sighting("ending", "" if reason == "None" else reason)
     return Sighting(
