@@ -2,42 +2,91 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter, Signature
+from typing import Any, ClassVar, TypeVar
 
 from dask_rig.deploy.host import RigWorker
 from dask_rig.deploy.local import LocalRigCluster
-from dask_rig.errors import OptionError
+from dask_rig.errors import OptionError, UnknownOptionError
 from dask_rig.machine import Gpu, Machine
 from dask_rig.machine.mask import cuda_order
-from dask_rig.options import Options
+from dask_rig.options import DECLARATIONS, Options
 from dask_rig.planning import Plan, Slot
 from dask_rig.planning.devices import Devices
 from dask_rig.planning.records import Name, counted
 
+Method = TypeVar("Method", bound=Callable[..., None])
+
 _DEFAULTS = {"visibility": "all"}
 
+# dask-cuda's parameters, in its order.
+_CUDF = ("enable_cudf_spill", "cudf_spill_stats")
+_RMM = (
+    *("rmm_pool_size", "rmm_maximum_pool_size", "rmm_managed_memory", "rmm_async"),
+    *("rmm_allocator_external_lib_list", "rmm_release_threshold", "rmm_log_directory"),
+    "rmm_track_allocations",
+)
+_UCX = ("enable_tcp_over_ucx", "enable_infiniband", "enable_nvlink", "enable_rdmacm")
+_CLUSTER_PARAMETERS = (
+    *("CUDA_VISIBLE_DEVICES", "n_workers", "threads_per_worker", "memory_limit"),
+    *("device_memory_limit", *_CUDF, "local_directory", "protocol", *_UCX, *_RMM),
+    *("log_spilling", "pre_import"),
+)
+_WORKER_PARAMETERS = (
+    *("scheduler", "host", "listen_address", "contact_address", "nthreads", "name"),
+    *("memory_limit", "device_memory_limit", *_CUDF, *_RMM, "pid_file", "resources"),
+    *("dashboard", "dashboard_address", "local_directory", "scheduler_file", "interface"),
+    *("preload", "dashboard_prefix", "security", *_UCX, "worker_class", "pre_import"),
+    "worker_port",
+)
+_SHOWN_DEFAULTS = {
+    **{name: declaration.default for name, declaration in DECLARATIONS.items()},
+    "threads_per_worker": 1,
+    "nthreads": 1,
+    "device_memory_limit": "default",
+    "dashboard_address": ":0",
+    "preload": [],
+}
 
-class _Default(str):
-    """A default that the signature shows, but that Dask's config may replace."""
+
+def _takes(names: Sequence[str]) -> Callable[[Method], Method]:
+    """Defaults are only shown, so that Dask's config can still replace what is not given."""
+
+    def decorate(method: Method) -> Method:
+        either = Parameter.POSITIONAL_OR_KEYWORD
+        named = [Parameter(name, either, default=_SHOWN_DEFAULTS.get(name)) for name in names]
+        rest = Parameter("kwargs", Parameter.VAR_KEYWORD)
+        vars(method)["__signature__"] = Signature([Parameter("self", either), *named, rest])
+        return method
+
+    return decorate
 
 
-_AUTO, _DEFAULT = _Default("auto"), _Default("default")
+def _by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    if len(args) > len(names):
+        raise UnknownOptionError(f"at most {len(names)} arguments go by position; name the rest")
+    for name in kwargs.keys() & names[: len(args)]:
+        raise UnknownOptionError(f"{name} was given both by position and by name; give it once")
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def _given(**arguments: Any) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if not isinstance(value, _Default)}
-
-
-def _require_a_gpu_each(machine: Machine, options: Options) -> None:
+def _require_gpus(machine: Machine, options: Options, may_share: bool = False) -> None:
     chosen = Devices(machine, options).choose(options.gpus or "all")
     if not chosen:
         raise OptionError("the CUDA classes need a GPU; use LocalRigCluster or RigWorker")
-    if (options.n_workers or 0) > len(chosen) and not options.workers_per_gpu:
+    if (options.n_workers or 0) > len(chosen) and not (may_share or options.workers_per_gpu):
         raise OptionError(
             f"n_workers={options.n_workers} is more than the {counted(len(chosen), 'GPU')} "
             "available; to share them, give workers_per_gpu"
         )
+
+
+def mask_entry(devices: Devices, gpu: Gpu) -> Name:
+    """How the caller's own CUDA_VISIBLE_DEVICES would name it."""
+    if devices.by_uuid or gpu.is_slice:
+        return gpu.uuid
+    return cuda_order(devices.machine).index(gpu)
 
 
 class LocalCUDACluster(LocalRigCluster):
@@ -48,48 +97,33 @@ class LocalCUDACluster(LocalRigCluster):
 
     _defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS
 
-    def __init__(
-        self,
-        CUDA_VISIBLE_DEVICES: Any = None,
-        n_workers: int | None = None,
-        threads_per_worker: int | None = None,
-        memory_limit: Any = _AUTO,
-        device_memory_limit: Any = _DEFAULT,
-        **options: Any,
-    ) -> None:
-        given = _given(
-            CUDA_VISIBLE_DEVICES=CUDA_VISIBLE_DEVICES,
-            threads_per_worker=threads_per_worker,
-            memory_limit=memory_limit,
-            device_memory_limit=device_memory_limit,
-        )
-        super().__init__(n_workers, **given, **options)
+    @_takes(_CLUSTER_PARAMETERS)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(**self._adjust(_by_name(_CLUSTER_PARAMETERS, args, kwargs)))
+
+    def _adjust(self, given: dict[str, Any]) -> dict[str, Any]:
+        """For a subclass to change the arguments, once they all have names."""
+        return given
 
     def _check(self, machine: Machine, options: Options) -> None:
         super()._check(machine, options)
-        _require_a_gpu_each(machine, options)
+        _require_gpus(machine, options)
         self._devices = Devices(machine, options)
 
     def _name_slots(self, plan: Plan) -> list[Slot]:
         slots = super()._name_slots(plan)
         uses = Counter(gpu for slot in slots for gpu in slot.gpus)
         return [
-            dataclasses.replace(slot, name=self._mask_entry(slot.gpus[0]))
+            dataclasses.replace(slot, name=mask_entry(self._devices, slot.gpus[0]))
             if [uses[gpu] for gpu in slot.gpus] == [1] and slot.options.name is None
             else slot
             for slot in slots
         ]
 
-    def _mask_entry(self, gpu: Gpu) -> Name:
-        """How the caller's own CUDA_VISIBLE_DEVICES would name it."""
-        if self._devices.by_uuid or gpu.is_slice:
-            return gpu.uuid
-        return cuda_order(self.machine).index(gpu)
-
     @property
     def cuda_visible_devices(self) -> list[Name]:
         """The GPUs that this cluster may use, as indices or UUIDs."""
-        return [self._mask_entry(gpu) for gpu in self._devices.choose(self.options.gpus)]
+        return [mask_entry(self._devices, gpu) for gpu in self._devices.choose(self.options.gpus)]
 
     @property
     def host_memory_limit(self) -> int | None:
@@ -108,30 +142,17 @@ class CUDAWorker(RigWorker):
     """RigWorker with dask-cuda's signature. Each worker sees every GPU with its own first."""
 
     _defaults: ClassVar[Mapping[str, Any]] = _DEFAULTS
+    #: Whether more workers than GPUs share them, rather than being refused.
+    _may_share: ClassVar[bool] = False
 
-    def __init__(
-        self,
-        scheduler: Any = None,
-        host: str | None = None,
-        listen_address: str | None = None,
-        contact_address: str | None = None,
-        nthreads: int | None = None,
-        name: str | None = None,
-        memory_limit: Any = _AUTO,
-        device_memory_limit: Any = _DEFAULT,
-        **options: Any,
-    ) -> None:
-        given = _given(
-            host=host,
-            listen_address=listen_address,
-            contact_address=contact_address,
-            nthreads=nthreads,
-            name=name,
-            memory_limit=memory_limit,
-            device_memory_limit=device_memory_limit,
-        )
-        super().__init__(scheduler, **given, **options)
+    @_takes(_WORKER_PARAMETERS)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(**self._adjust(_by_name(_WORKER_PARAMETERS, args, kwargs)))
+
+    def _adjust(self, given: dict[str, Any]) -> dict[str, Any]:
+        """For a subclass to change the arguments, once they all have names."""
+        return given
 
     def _check(self, machine: Machine, options: Options) -> None:
         super()._check(machine, options)
-        _require_a_gpu_each(machine, options)
+        _require_gpus(machine, options, self._may_share)
