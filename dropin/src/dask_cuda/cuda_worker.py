@@ -1,0 +1,44 @@
+"""`CUDAWorker`."""
+
+import time
+from typing import Any
+
+# First, so that dask-rig's template imports distributed while this process does.
+from dask_rig import CUDAWorker as RigWorker
+
+# isort: split
+from dask_cuda._arguments import adjusted
+from dask_rig.errors import LaunchError
+
+__all__ = ["CUDAWorker"]
+
+
+class SchedulerTimeoutError(LaunchError, TimeoutError):
+    """`death_timeout` passed with no scheduler. Also what dask-cuda raises."""
+
+
+class CUDAWorker(RigWorker):
+    """One worker per GPU, for a scheduler that runs elsewhere.
+
+    Each worker sees every GPU, with its own first. Any of dask-rig's options may be added.
+    """
+
+    def _adjust(self, given: dict[str, Any]) -> dict[str, Any]:
+        return adjusted(given, counts=("nthreads",))
+
+    def _make_nannies(self, address: str) -> None:
+        super()._make_nannies(address)
+        for nanny in self.nannies:
+            if nanny.slot.options.name is None:
+                nanny.worker_kwargs["name"] = None  # Dask then names it after its address.
+
+    async def _launch(self) -> None:
+        started = time.monotonic()
+        try:
+            await super()._launch()
+        except LaunchError as error:
+            limit = self.options.death_timeout
+            found_scheduler = any(nanny.process for nanny in self.nannies)
+            if limit and not found_scheduler and time.monotonic() - started >= limit:
+                raise SchedulerTimeoutError(str(error)) from error.__cause__
+            raise
