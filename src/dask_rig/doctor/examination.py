@@ -1,0 +1,120 @@
+"""The checks, in order, each under a time limit."""
+
+import concurrent.futures
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dask_rig.doctor import devices, libraries, limits, nvidia, storage
+from dask_rig.doctor.findings import Finding, problem, warning
+from dask_rig.errors import OptionError
+from dask_rig.machine import Machine, probe
+from dask_rig.machine.packages import refuse_missing_packages
+from dask_rig.options import Options, resolve
+from dask_rig.options.resolve import from_keywords
+from dask_rig.planning import Plan, plan
+
+T = TypeVar("T")
+Check = Callable[[], Iterable[Finding]]
+
+#: The options that bear on a host's fitness. Others in Dask's config, such as ports and
+#: the scheduler file, may be in use by a running cluster, and are left out.
+OPTIONS = (
+    *("gpus", "memory_limit", "device_memory_limit", "env", "local_directory", "pre_import"),
+    *("rmm_pool_size", "rmm_maximum_pool_size", "rmm_managed_memory", "rmm_async"),
+    "multiprocessing_method",
+)
+_ROOT = Path("/")
+
+
+def examine(given: Mapping[str, Any], *, timeout: float, trial: bool = True) -> Iterator[Finding]:
+    """Findings as they are made. Raises OptionError if what was given is bad in itself."""
+    options = from_keywords(None, given)
+    try:
+        configured = resolve(given)
+        options = Options(**{name: getattr(configured, name) for name in OPTIONS})
+    except OptionError as error:
+        yield _refusal("config", error)
+    try:
+        machine = _within(timeout, probe)
+    except TimeoutError:
+        yield problem(
+            "driver",
+            f"the GPU driver did not answer within {timeout:g} s",
+            "look for its errors in `dmesg`; a driver that hangs needs a reboot",
+        )
+        return
+    try:
+        planned, refusal = _plan(machine, options), None
+    except OptionError as error:
+        planned, refusal = Plan(slots=()), error
+    said: list[Finding] = []
+    for name, check in _checks(machine, options, planned).items():
+        found = _findings_of(name, check, timeout)
+        said += found
+        yield from found
+    if refusal and not any(finding.message in str(refusal) for finding in said):
+        yield _refusal("plan", refusal)
+    # A worker that met the same scratch folder would only fail, or hang, on it.
+    has_scratch = not any((f.check, f.level) == ("scratch", "problem") for f in said)
+    if trial and planned and has_scratch:
+        from dask_rig.doctor.trial import try_workers
+
+        yield from try_workers(options, planned, timeout)
+
+
+def _plan(machine: Machine, options: Options) -> Plan:
+    planned = plan(machine, options)
+    for slot in planned:
+        refuse_missing_packages(slot.options, bool(slot.gpus))
+    return planned
+
+
+def _checks(machine: Machine, options: Options, planned: Plan) -> dict[str, Check]:
+    for_gpus = {
+        "driver": functools.partial(nvidia.check_driver, machine, _ROOT),
+        "mask": functools.partial(nvidia.check_mask, machine),
+        "device order": functools.partial(nvidia.check_order, machine),
+        "GPUs": functools.partial(devices.check_gpus, machine, options, planned),
+        "GPU use": functools.partial(nvidia.check_use, machine, planned),
+        "libraries": functools.partial(libraries.check_installed, machine),
+    }
+    return {
+        **({} if options.gpus == "none" else for_gpus),
+        "limits": functools.partial(limits.check_limits, machine, planned),
+        "/dev/shm": functools.partial(storage.check_shared_memory, _ROOT / "dev/shm", planned),
+        "scratch": functools.partial(storage.check_scratch, options, _ROOT),
+    }
+
+
+def _findings_of(name: str, check: Check, timeout: float) -> list[Finding]:
+    try:
+        return _within(timeout, lambda: list(check()))
+    except TimeoutError:
+        mend = "look in `dmesg` for a driver or a mount that hangs, or raise --timeout"
+        return [problem(name, f"this check had no answer within {timeout:g} s", mend)]
+    except Exception as error:
+        mend = "check it by hand, as docs/doctor.md describes"
+        return [warning(name, f"this check failed: {type(error).__name__}: {error}", mend)]
+
+
+def _within(seconds: float, function: Callable[[], T]) -> T:
+    """A hung driver or mount cannot be interrupted, so its thread is left behind."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return outcome.result(seconds)
+
+
+def _refusal(check: str, error: OptionError) -> Finding:
+    """Our errors give the cause, a semicolon, and the mend."""
+    cause, _, mend = str(error).partition("; ")
+    return problem(check, cause, mend or "correct that setting")

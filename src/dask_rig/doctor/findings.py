@@ -1,0 +1,26 @@
+"""What a check has to say."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: A problem makes the host unfit. Under a warning, workers run, but worse than they could.
+    level: Literal["ok", "warning", "problem"]
+    check: str
+    message: str
+    #: What to do about it. Every warning and problem has one.
+    mend: str | None = None
+
+
+def ok(check: str, message: str) -> Finding:
+    return Finding("ok", check, message)
+
+
+def warning(check: str, message: str, mend: str) -> Finding:
+    return Finding("warning", check, message, mend)
+
+
+def problem(check: str, message: str, mend: str) -> Finding:
+    return Finding("problem", check, message, mend)

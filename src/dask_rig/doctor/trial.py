@@ -1,0 +1,111 @@
+"""Starting one worker per GPU, and sending data through each."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from distributed import Client, get_worker
+
+from dask_rig.deploy.local import LocalRigCluster
+from dask_rig.deploy.scheduler import LOOPBACK
+from dask_rig.doctor import nvidia
+from dask_rig.doctor.examination import OPTIONS
+from dask_rig.doctor.findings import Finding, ok, problem
+from dask_rig.errors import RigError, RigWarning
+from dask_rig.launch.launcher import EVENT_TOPIC
+from dask_rig.options import Options
+from dask_rig.planning import Plan, Slot
+from dask_rig.planning.shares import readable
+from dask_rig.worker.current import here
+
+_CHECK = "trial"
+_DATA_BYTES = 4 * 2**20
+_POLL_SECONDS = 0.05
+_SEE_THE_LOG = "mend the findings above first; `dask-rig run` shows a worker's whole log"
+
+
+def try_workers(options: Options, planned: Plan, timeout: float) -> list[Finding]:
+    """A host with no GPU tries one worker. One that fails does not stop the others."""
+    slots = [slot for slot in planned if slot.gpus] or [planned[0]]
+    given = {name: getattr(options, name) for name in OPTIONS}
+    with _quiet(), dask.config.set({"rig": {}, "jit-unspill": False}):
+        try:
+            return asyncio.run(_try(given, slots, timeout))
+        except (RigError, OSError) as error:
+            return [problem(_CHECK, f"no cluster could be started: {error}", _SEE_THE_LOG)]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Whatever goes wrong is reported as a finding."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore", category=RigWarning):
+            yield
+    finally:
+        logging.disable(before)
+
+
+async def _try(given: dict[str, Any], slots: list[Slot], timeout: float) -> list[Finding]:
+    given.update(host=LOOPBACK, dashboard_address=None, silence_logs=logging.CRITICAL)
+    # Workers that are added to a running cluster fail one by one.
+    async with (
+        LocalRigCluster(0, asynchronous=True, restart_limit=0, **given) as cluster,
+        Client(cluster, asynchronous=True, set_as_default=False) as client,
+    ):
+        cluster.scale(len(slots))
+        return list(await asyncio.gather(*(_try_one(cluster, client, s, timeout) for s in slots)))
+
+
+async def _try_one(cluster: LocalRigCluster, client: Client, slot: Slot, timeout: float) -> Finding:
+    who = f"GPU {slot.gpus[0].label}" if slot.gpus else "a CPU worker"
+    mend = _SEE_THE_LOG + ("; or leave this GPU out with --gpus" if slot.gpus else "")
+    data, started = os.urandom(_DATA_BYTES), time.monotonic()
+    running = asyncio.ensure_future(_send_through(cluster, client, slot, data))
+    try:
+        # A task that is tied to a worker which has gone would wait for ever.
+        while not (await asyncio.wait([running], timeout=_POLL_SECONDS))[0]:
+            if failure := _failure_of(cluster, slot):
+                return problem(_CHECK, f"{who}: {failure}", mend)
+            if time.monotonic() - started > timeout:
+                text = f"{who}: no data came back within {timeout:g} s"
+                return problem(_CHECK, text, f"raise --timeout, or {mend}")
+        returned = running.result()
+    except Exception as error:
+        return problem(_CHECK, f"{who}: {type(error).__name__}: {error}", mend)
+    finally:
+        running.cancel()
+    if returned != data:
+        mend = "stop using this host, and have its memory, disk and GPU tested"
+        return problem(_CHECK, f"{who}: the data came back changed", mend)
+    route = "its GPU and scratch folder" if slot.gpus else "its scratch folder"
+    who = f"the worker on {who}" if slot.gpus else who
+    return ok(_CHECK, f"{who} passed {readable(len(data))} through {route}, unchanged")
+
+
+async def _send_through(cluster: LocalRigCluster, client: Client, slot: Slot, data: bytes) -> Any:
+    while not any(worker.name == slot.name for worker in cluster.scheduler.running):
+        await asyncio.sleep(_POLL_SECONDS)
+    [sent] = await client.scatter([data], workers=[slot.name], hash=False)
+    return await client.submit(_round_trip, sent, workers=[slot.name], pure=False)
+
+
+def _failure_of(cluster: LocalRigCluster, slot: Slot) -> str | None:
+    events = (event for _, event in cluster.scheduler.get_events(EVENT_TOPIC))
+    return next((e["message"] for e in events if e.get("worker") == slot.name), None)
+
+
+def _round_trip(data: bytes) -> bytes:
+    if here().gpus:
+        data = nvidia.through_gpu(data)
+    file = Path(get_worker().local_directory, "trial")
+    file.write_bytes(data)
+    return file.read_bytes()
