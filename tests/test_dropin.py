@@ -19,15 +19,16 @@ import pytest
 from dask_cuda import plugins, utils
 from dask_cuda.device_host_file import DeviceHostFile
 from dask_cuda.proxify_host_file import ProxifyHostFile
-from distributed import Client, Nanny, Scheduler, SpecCluster, wait
+from distributed import Client, LocalCluster, Nanny, Scheduler, SpecCluster, wait
 from support.clusters import on, on_each, running, workers
 from support.processes import free_ports, wait_until
 from support.simulator import GiB, MiB, current_uuid, pids_by_gpu, simulated, use_first_gpu
 
-from dask_rig import RigWarning, probe
+from dask_rig import Options, RigWarning, probe
 
 WORKER = [sys.executable, "-m", "dask_cuda.cli"]
 CUDA = [sys.executable, "-c", "from dask_cuda.cli import cuda; cuda()"]
+ON_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
 def mask():
@@ -167,9 +168,10 @@ def test_cuda_worker_has_dask_cudas_names_and_errors():
 
     async def main():
         async with (
-            Scheduler(host="127.0.0.1", port=0, dashboard_address="127.0.0.1:0") as scheduler,
-            Client(scheduler.address, asynchronous=True) as client,
+            LocalCluster(n_workers=0, asynchronous=True, **ON_LOOPBACK) as cluster,
+            Client(cluster, asynchronous=True) as client,
         ):
+            scheduler = cluster.scheduler
             for refused in [
                 {"scheduler": None},
                 {"nthreads": 0},
@@ -179,7 +181,7 @@ def test_cuda_worker_has_dask_cudas_names_and_errors():
                 {"contact_address": "tcp://127.0.0.1:9000"},
             ]:
                 with pytest.raises(ValueError):
-                    CUDAWorker(**{"scheduler": scheduler.address, **refused})
+                    CUDAWorker(**{"scheduler": cluster, **refused})
             with pytest.warns(RigWarning, match="reconnect has no effect") as caught:
                 worker = CUDAWorker(scheduler.address, dashboard=False, reconnect=True)
             assert [warning.filename for warning in caught] == [__file__]
@@ -230,8 +232,8 @@ def test_the_commands_refuse_bad_input(commands, tmp_path):
     env = simulated(tmp_path, "none", DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT="0.2s")
     nowhere = f"tcp://127.0.0.1:{free_ports(1)}"
     cases = [
-        ([*WORKER, nowhere], 2, "GPUs were asked for"),
-        ([*CUDA, "worker", nowhere, "--rmm-pol-size", "1GB"], 2, "did you mean --rmm-pool-size"),
+        (WORKER, 2, "GPUs were asked for"),
+        ([*CUDA, "worker", "--rmm-pol-size", "1GB"], 2, "did you mean --rmm-pool-size"),
         ([*CUDA, "config"], 2, "no scheduler was named"),
         ([*CUDA, "config", nowhere], 1, "could not reach a scheduler"),
     ]
@@ -258,9 +260,8 @@ def test_worker_spec_and_initialize_put_contexts_on_the_right_gpus():
     spec[0]["options"].update(preload=["dask_cuda.initialize_context"], preload_argv=[])
     assert pids_by_gpu() == {0: set(), 1: set(), 2: set()}
 
-    settings = {"host": "127.0.0.1", "port": 0, "dashboard_address": "127.0.0.1:0"}
     with (
-        SpecCluster(spec, {"cls": Scheduler, "options": settings}) as cluster,
+        SpecCluster(spec, {"cls": Scheduler, "options": {"port": 0, **ON_LOOPBACK}}) as cluster,
         Client(cluster) as client,
     ):
         pids, addresses = on_each(client, os.getpid), workers(client)
@@ -354,6 +355,8 @@ def test_helpers_describe_the_gpus():
     for refused in (lambda: utils.parse_device_bytes(0.5, 2), lambda: utils.get_gpu_uuid(9)):
         with pytest.raises(ValueError):
             refused()
+    pool = plugins._slot_for(Options(rmm_pool_size=0.5, rmm_maximum_pool_size="5GB"), "name")
+    assert (pool.rmm_pool_size, pool.rmm_maximum_pool_size) == (4 * GiB, 5 * 10**9 // 256 * 256)
     assert utils.cuda_visible_devices(1) == "1,2,0"
     os.environ["CUDA_VISIBLE_DEVICES"] = "2,0"
     assert (utils.get_n_gpus(), utils.cuda_visible_devices(1)) == (2, "0,2")

@@ -1,8 +1,8 @@
 """A running cluster's settings, under the keys that dask-cuda reports them by."""
 
 import contextlib
+import json
 import math
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,11 +61,11 @@ def _as_plugins(options: Options) -> dict[str, Any]:
 
 
 def _settings_of(plugin: object) -> dict[str, Any]:
-    """Its public attributes, without those that cannot leave the worker."""
+    """Its public attributes that are plain values."""
     settings = {}
     for name, value in getattr(plugin, "__dict__", {}).items():
-        with contextlib.suppress(Exception):
-            if not name.startswith("_") and pickle.dumps(value):
+        with contextlib.suppress(TypeError, ValueError):
+            if not name.startswith("_") and json.dumps(value):
                 settings[name] = value
     return settings
 
