@@ -43,7 +43,8 @@ def examine(given: Mapping[str, Any], *, timeout: float, trial: bool = True) -> 
         yield problem(
             "driver",
             f"the GPU driver did not answer within {timeout:g} s",
-            "look for its errors in `dmesg`; a driver that hangs needs a reboot",
+            "look for its errors in `dmesg`; a driver that hangs needs a reboot, and a slow "
+            "one a longer --timeout",
         )
         return
     try:
@@ -96,7 +97,7 @@ def _findings_of(name: str, check: Check, timeout: float) -> list[Finding]:
         mend = "look in `dmesg` for a driver or a mount that hangs, or raise --timeout"
         return [problem(name, f"this check had no answer within {timeout:g} s", mend)]
     except Exception as error:
-        mend = "check it by hand, as docs/doctor.md describes"
+        mend = "check it by hand; the other findings stand"
         return [warning(name, f"this check failed: {type(error).__name__}: {error}", mend)]
 
 

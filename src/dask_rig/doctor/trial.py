@@ -28,7 +28,7 @@ from dask_rig.worker.current import here
 _CHECK = "trial"
 _DATA_BYTES = 4 * 2**20
 _POLL_SECONDS = 0.05
-_SEE_THE_LOG = "mend the findings above first; `dask-rig run` shows a worker's whole log"
+_SEE_THE_LOG = "start with any finding above, or see the whole log with `dask-rig run`"
 
 
 def try_workers(options: Options, planned: Plan, timeout: float) -> list[Finding]:
