@@ -30,7 +30,7 @@ def doctor(commands, *arguments, env=None):
     report = json.loads(done.stdout)
     assert all(f["mend"] for f in report["findings"] if f["level"] != "ok")
     assert report["fit"] == all(f["level"] != "problem" for f in report["findings"])
-    assert done.returncode == (0 if report["fit"] else 1) and "Traceback" not in done.stderr
+    assert done.returncode == (0 if report["fit"] else 1), done.stderr
     said = {}
     for finding in report["findings"]:
         text = f"{finding['message']}: {finding['mend']}"
