@@ -43,8 +43,8 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.base
-	$(BIN)/pip install --quiet --editable '.[test,lint]' $(TORCH)
+$(VENV)/.dev: $(VENV)/.base dropin/pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[test,lint]' --editable dropin $(TORCH)
 	touch $@
 
 $(OLDEST)/.ready: pyproject.toml

@@ -18,7 +18,7 @@ INNER_RUN = "RIG_TESTS_ON_SIMULATOR"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     dict.fromkeys(
         [
-            *(str(ROOT / name) for name in ("src", "tests", "examples")),
+            *(str(ROOT / name) for name in ("src", "dropin/src", "tests", "examples")),
             *os.environ.get("PYTHONPATH", "").split(":"),
         ]
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 import distributed.system_monitor
 import distributed.worker
 import pytest
-from distributed import Nanny, Reschedule, SpecCluster
+from distributed import Nanny, Reschedule, Scheduler, SpecCluster
 from distributed.deploy.cluster import Cluster
 from distributed.diagnostics import nvml
 from distributed.utils import run_in_executor_with_context
@@ -26,6 +26,7 @@ from dask_rig import distributed_internals
         (SpecCluster._start, "self._lock = "),
         (SpecCluster._close, "self._correct_state()"),
         (SpecCluster._update_worker_status, "super()._update_worker_status(op, msg)"),
+        (Scheduler.__init__, "Scheduler._instances.add(self)"),
         (Cluster._start, "self._watch_worker_status_task = "),
         (Cluster._get_logs, "self._cluster_manager_logs"),
         (Cluster.adapt, "self._adaptive = "),

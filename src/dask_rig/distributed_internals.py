@@ -15,7 +15,7 @@ from typing import Any
 import distributed.system_monitor
 import distributed.worker
 import pynvml
-from distributed import Adaptive, Reschedule, SpecCluster, Status, Worker
+from distributed import Adaptive, Reschedule, Scheduler, SpecCluster, Status, Worker
 from distributed import worker_state_machine as events
 from distributed.deploy.cluster import Cluster
 from distributed.diagnostics import nvml
@@ -140,6 +140,11 @@ def correct_size(worker: Worker, key: Any, size: int) -> None:
     task = worker.state.tasks[key]
     worker.state.nbytes += size - (task.nbytes or 0)
     task.nbytes = size
+
+
+def is_scheduler_in_this_process(address: str) -> bool:
+    running = (each for each in list(Scheduler._instances) if each.status == Status.running)
+    return any(each.address == address for each in running)
 
 
 class ReconcilingCluster(SpecCluster):

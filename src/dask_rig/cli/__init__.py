@@ -9,7 +9,7 @@ import click
 
 from dask_rig import __version__
 
-_COMMANDS = ("worker", "run", "plan", "probe")
+_COMMANDS = ("worker", "run", "plan", "probe", "doctor")
 
 
 class _LazyGroup(click.Group):

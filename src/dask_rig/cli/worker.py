@@ -31,6 +31,7 @@ def main(
     arguments: tuple[str, ...],
     managed: bool = False,
     packed: str | None = None,
+    host_class: type[RigWorker] = RigWorker,  # Not a flag: the drop-in passes its own.
     **flags: Any,
 ) -> None:
     """Start this host's workers for a running scheduler.
@@ -53,7 +54,7 @@ def main(
             raise
         if managed and "local_directory" in options:
             options["local_directory"] = with_job_variables(str(options["local_directory"]))
-        workers = RigWorker(scheduler, asynchronous=True, **options)
+        workers = host_class(scheduler, asynchronous=True, **options)
         from distributed.config import get_loop_factory
 
         with asyncio.Runner(loop_factory=get_loop_factory()) as runner:

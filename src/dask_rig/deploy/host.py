@@ -45,16 +45,12 @@ class RigWorker:
         self._was_abandoned = False
         self._runner: LoopRunner | None = None
         self._starting: asyncio.Future[None] | None = None
-        # Whoever holds the cluster object sees the error itself.
-        is_remote = self._reports_failure and not hasattr(scheduler, "scheduler_address")
-        self._complain = (
-            functools.partial(report_failure, scheduler, options) if is_remote else None
-        )
+        self._complain = functools.partial(report_failure, scheduler, options)
         try:
             self._prepare(scheduler, options)
         except BaseException as error:
             prestart.discard_spare()
-            if self._complain and isinstance(error, RigError):
+            if self._reports_failure and isinstance(error, RigError):
                 self._complain(error)
             raise
         if asynchronous is False or (asynchronous is None and not _in_running_loop()):
@@ -142,7 +138,7 @@ class RigWorker:
             await self._launcher.start(self.nannies)
         except BaseException as error:
             await self._launcher.close(0)
-            if self._complain and isinstance(error, RigError) and has_answered:
+            if self._reports_failure and isinstance(error, RigError) and has_answered:
                 await asyncio.to_thread(self._complain, error)
             raise
 

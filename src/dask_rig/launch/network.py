@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.util
 import json
+import re
 from typing import Any
 
 import dask.config
@@ -124,6 +125,7 @@ async def wait_for_scheduler(address: str, security: Security, options: Options)
     except (OSError, TimeoutError) as error:
         cause = error.__cause__ or error
         reason = getattr(cause.__cause__, "real_error", None) or str(cause) or "no answer"
+        reason = re.sub(r"^in <.*?>: ", "", str(reason))
         raise LaunchError(
             f"could not reach a scheduler at {address} within {format_time(timeout)} ({reason}); "
             "check the address, or raise death_timeout"
