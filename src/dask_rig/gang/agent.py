@@ -16,6 +16,7 @@ from distributed import Status, Worker
 from dask_rig import distributed_internals
 from dask_rig.gang import rank as rank_module
 from dask_rig.launch.endings import describe_exit
+from dask_rig.machine import amd_masks
 from dask_rig.store import Store
 from dask_rig.worker import siblings
 from dask_rig.worker.board import new_board_file
@@ -111,7 +112,9 @@ class _RankProcess:
                 # They would go by the host's name, which may not be Dask's network.
                 defaults.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
         # A rank has the whole card, even if its worker shares it.
-        dropped = _SHARERS_CAPS if slot.sharers > 1 else ()
+        dropped = list(_SHARERS_CAPS if slot.sharers > 1 else ())
+        if slot.vendor == "amd":
+            dropped += amd_masks.UPPER_LAYERS  # They would hide part of the rank's longer list.
         inherited = {name: value for name, value in os.environ.items() if name not in dropped}
         error_file = os.path.join(self._worker.local_directory, f"rank-{self._order['rank']}.json")
         own = {**self._order["environ"], "TORCHELASTIC_ERROR_FILE": error_file}

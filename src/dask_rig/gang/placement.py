@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dask_rig.machine import amd_masks
+
 
 @dataclass(frozen=True)
 class Seat:
@@ -18,6 +20,8 @@ class Seat:
     uuid: str | None = None
     #: Whether a worker's context shuts other processes out of the GPU.
     is_locked: bool = False
+    #: How a mask names an AMD GPU, since not all have a UUID.
+    amd_index: int | None = None
 
 
 def seats_of(workers: Mapping[str, Mapping[str, Any]]) -> list[Seat]:
@@ -37,7 +41,9 @@ def seats_of(workers: Mapping[str, Mapping[str, Any]]) -> list[Seat]:
         node, _, _, hostname, gpu = sharers[0]
         on_it = [(address, own) for _, _, address, _, own in sharers if own["uuid"] == gpu["uuid"]]
         is_locked = any(own["is_locked"] for _, own in on_it)
-        seats.append(Seat(node, hostname, tuple(at for at, _ in on_it), gpu["uuid"], is_locked))
+        amd_index = gpu["index"] if gpu.get("vendor") == "amd" else None
+        addresses = tuple(at for at, _ in on_it)
+        seats.append(Seat(node, hostname, addresses, gpu["uuid"], is_locked, amd_index))
     return seats or [Seat(w["launcher"], w["hostname"], (at,)) for at, w in workers.items()]
 
 
@@ -74,8 +80,10 @@ def rank_environments(
             "TORCHELASTIC_MAX_RESTARTS": retries,
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
-        if seat.uuid:
-            # The same list for every rank of the host, so that LOCAL_RANK is its device.
+        # The same list for every rank of the host, so that LOCAL_RANK is its device.
+        if seat.amd_index is not None:
+            variables[amd_masks.ROCR] = ",".join(str(other.amd_index) for other in local)
+        elif seat.uuid:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(other.uuid) for other in local)
         environments.append({name: str(value) for name, value in variables.items()})
     return environments

@@ -20,6 +20,7 @@ from dask_rig.errors import GangError
 from dask_rig.gang.shard import Shard
 from dask_rig.store import pinned, wire
 from dask_rig.worker import channel, script_pickling
+from dask_rig.worker.current import here
 from dask_rig.worker.import_hooks import when_imported
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -83,7 +84,7 @@ def main(worker: socket.socket, order: Mapping[str, Any]) -> int:
     shard = order["shard"] and Shard(rank=rank, scheduler=order["scheduler"], **order["shard"])
     _state.rank = Rank(rank, local_rank, size, attempt, shard)
     _state.worker, _state.pid = worker, os.getpid()
-    pinned.home.ordinal = local_rank
+    pinned.home.ordinal, pinned.home.vendor = local_rank, here().vendor
     wire.landing.allocate = lambda adapter, size, _: adapter.allocate(size, local_rank)
     try:
         if rank == 0:

@@ -15,7 +15,7 @@ from dask_rig.errors import LaunchError, RigError
 from dask_rig.launch import orders
 from dask_rig.launch.endings import Backoff, Ending
 from dask_rig.launch.worker_process import WorkerProcess
-from dask_rig.machine import nvidia
+from dask_rig.machine import vendors
 from dask_rig.planning import Slot
 from dask_rig.worker.channel import Message
 
@@ -211,7 +211,7 @@ class RigNanny(Nanny):
         if ending.over_limit:
             details = {"worker": self.worker_address, "rss": ending.over_limit}
             self._launcher.send_event("worker-restart-memory", details)
-        is_lost = await asyncio.to_thread(any, map(nvidia.is_lost, self.slot.gpus[:1]))
+        is_lost = await asyncio.to_thread(any, map(vendors.is_lost, self.slot.gpus[:1]))
         if is_lost:
             action, delay = "worker-retired", None
             text = f"{what}; GPU {self.slot.gpus[0].label} is lost, so the worker is retired"
@@ -230,7 +230,7 @@ class RigNanny(Nanny):
 
     async def _wait_for_device_memory(self, ending: Ending) -> None:
         def holders() -> set[int]:
-            using = (nvidia.processes_using(gpu.uuid) for gpu in self.slot.gpus)
+            using = map(vendors.processes_using, self.slot.gpus)
             return {pid for pids in using for pid in pids & ending.pids}
 
         deadline = time.monotonic() + DEVICE_MEMORY_SECONDS

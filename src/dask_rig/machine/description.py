@@ -8,11 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from dask_rig.errors import OptionError, nearest
+from dask_rig.machine import amd_masks
 from dask_rig.machine.records import Gpu, Machine
 from dask_rig.options import values
 
 FORMAT_VERSION = 1
 EXAMPLES = Path(__file__).with_name("examples")
+
+# Left out when so, which lets a dask-rig that lacks these fields read the description.
+_UNSAID = {"vendor": "nvidia", "integrated": False}
 
 _Parsers = Mapping[str, Callable[[Any], Any]]
 
@@ -26,7 +30,7 @@ def describe(record: Machine | Gpu) -> dict[str, Any]:
             value = values.format_spans(value)
         elif field.name in ("gpus", "slices") and value is not None:
             value = [describe(gpu) for gpu in value]
-        if value is not None and value != {}:
+        if value not in (None, {}, _UNSAID.get(field.name)):
             described[field.name] = value
     return described
 
@@ -125,6 +129,13 @@ def _cores(value: Any) -> float:
     return value
 
 
+def _amd_variable(name: Any) -> str:
+    known = (amd_masks.ROCR, amd_masks.HIP, amd_masks.OPENCL)
+    if name not in known:
+        raise ValueError(f"expected one of {', '.join(known)}, not {name!r}")
+    return str(name)
+
+
 def _list(value: Any) -> list[Any]:
     if not isinstance(value, list):
         raise ValueError("expected a list")
@@ -136,6 +147,8 @@ def _gpus(described: Any) -> tuple[Gpu, ...]:
     uuids = [device.uuid for gpu in gpus for device in (gpu, *(gpu.slices or ()))]
     if len({gpu.index for gpu in gpus}) < len(gpus) or len(set(uuids)) < len(uuids):
         raise ValueError("two have the same index or uuid; each needs its own")
+    if len({gpu.vendor for gpu in gpus}) > 1:
+        raise ValueError("they are of two vendors, and a host uses only one; keep one vendor's")
     return tuple(sorted(gpus, key=lambda gpu: gpu.index))
 
 
@@ -148,6 +161,7 @@ _GPU_FIELDS: _Parsers = {
     "index": _index,
     "uuid": values.text,
     "name": values.text,
+    "vendor": values.one_of("nvidia", "amd"),
     "memory": _bytes,
     "cpus": _cpus,
     "compute_mode": values.one_of("default", "exclusive_process", "prohibited"),
@@ -156,6 +170,8 @@ _GPU_FIELDS: _Parsers = {
     "slices": _list,
     "slice_index": _index,
     "instance_ids": values.text,
+    "integrated": values.boolean,
+    "sysfs": values.text,
 }
 _MACHINE_FIELDS: _Parsers = {
     "hostname": values.text,
@@ -168,6 +184,7 @@ _MACHINE_FIELDS: _Parsers = {
     "driver_problem": values.text,
     "mask": values.device_mask,
     "device_order": values.text,
+    "amd_masks": _mapping_of(_amd_variable, values.device_mask),
     "infiniband": _mapping_of(str, values.text),
     "mps": values.boolean,
 }

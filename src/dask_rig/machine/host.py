@@ -4,22 +4,27 @@ import os
 import socket
 from pathlib import Path
 
-from dask_rig.machine import limits, nvidia
+from dask_rig.machine import amd_masks, limits, nvidia, vendors
 from dask_rig.machine.records import Machine
 
 
-def probe() -> Machine:
-    """Describe this host, and the part of it that this process was granted."""
+def probe(root: str | os.PathLike[str] = "/") -> Machine:
+    """Describe this host, and the part of it that this process was granted.
+
+    `root` is the folder under which to read `sys`, `proc` and `dev`.
+    """
+    root = Path(root).absolute()
     cpus = tuple(sorted(os.sched_getaffinity(0)))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    root = Path("/")
     cpu_limits = {"cgroup": limits.cgroup_cpus(root), "Slurm": limits.slurm_cpus(os.environ)}
     memory_limits = {
         "cgroup": limits.cgroup_memory(root),
         "rlimit": limits.rlimit_memory(),
         "Slurm": limits.slurm_memory(os.environ),
     }
-    found = nvidia.find_gpus()
+    found = vendors.find_gpus(root)
+    is_amd = any(gpu.vendor == "amd" for gpu in found.gpus)
+    masks = (amd_masks.ROCR, amd_masks.HIP, amd_masks.OPENCL) if is_amd else ()
     return Machine(
         hostname=socket.gethostname(),
         cpus=cpus,
@@ -31,6 +36,7 @@ def probe() -> Machine:
         driver_problem=found.problem,
         mask=os.environ.get("CUDA_VISIBLE_DEVICES"),
         device_order=os.environ.get("CUDA_DEVICE_ORDER"),
+        amd_masks={name: os.environ[name] for name in masks if name in os.environ},
         infiniband={p.parts[-4]: p.name for p in root.glob("sys/class/infiniband/*/device/net/*")},
         mps=nvidia.mps_is_running(),
     )

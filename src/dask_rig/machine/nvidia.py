@@ -5,23 +5,16 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dask_rig.machine.records import ComputeMode, Gpu
+from dask_rig.machine.records import ComputeMode, Findings, Gpu, Reading
 from dask_rig.options.values import cpu_list
 
 DRIVER_QUERY_SECONDS = 60
 _COMPUTE_MODES: dict[int | None, ComputeMode] = {2: "prohibited", 3: "exclusive_process"}
-
-
-@dataclass(frozen=True)
-class Findings:
-    gpus: tuple[Gpu, ...] = ()
-    lost: Mapping[int, str] = field(default_factory=dict)
-    problem: str | None = None
 
 
 def optional(query: str, *args: Any) -> Any:
@@ -58,6 +51,13 @@ def find_gpus() -> Findings:
     if unlike or any(gpu.memory is None and gpu.slices is None for gpu in found.gpus):
         return replace(found, gpus=_completed_by_driver(found.gpus))
     return found
+
+
+def read(gpu: Gpu) -> Reading:
+    handle = optional("nvmlDeviceGetHandleByUUID", gpu.uuid)
+    rates = handle and optional("nvmlDeviceGetUtilizationRates", handle)
+    memory = handle and optional("nvmlDeviceGetMemoryInfo", handle)
+    return Reading(getattr(rates, "gpu", None), getattr(memory, "used", None))
 
 
 def processes_using(uuid: str) -> set[int]:

@@ -3,19 +3,21 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 ComputeMode = Literal["default", "exclusive_process", "prohibited"]
+Vendor = Literal["nvidia", "amd"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
     """A whole GPU, or a MIG slice of one."""
 
-    #: As nvidia-smi shows it. A slice has its parent's.
+    #: As nvidia-smi shows it, or as ROCm counts. A slice has its parent's.
     index: int
     uuid: str
     name: str = "GPU"
+    vendor: Vendor = "nvidia"
     #: Bytes, or None if unknown.
     memory: int | None = None
     #: The nearby CPUs, granted or not. Empty if unknown.
@@ -30,6 +32,10 @@ class Gpu:
     #: For a slice: its place on the parent, and its GPU and compute instance ids as "1/0".
     slice_index: int | None = None
     instance_ids: str | None = None
+    #: Whether it is the graphics of a desktop or laptop processor, used only on request.
+    integrated: bool = False
+    #: For an AMD GPU: the folder of its counters.
+    sysfs: str | None = None
 
     @property
     def is_slice(self) -> bool:
@@ -45,6 +51,22 @@ class Gpu:
         return f"{self.index}-mig{self.slice_index}" if self.is_slice else str(self.index)
 
 
+class Reading(NamedTuple):
+    """A GPU's present load: a percentage, and bytes. None where the driver will not say."""
+
+    utilization: int | None = None
+    memory_used: int | None = None
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What one vendor's driver offers."""
+
+    gpus: tuple[Gpu, ...] = ()
+    lost: Mapping[int, str] = field(default_factory=dict)
+    problem: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Machine:
     """A host as one process finds it."""
@@ -58,19 +80,25 @@ class Machine:
     memory: int
     #: How many of them we may use, by who says so.
     memory_limits: Mapping[str, int] = field(default_factory=dict)
-    #: Working GPUs in PCI order, whether the mask hides them or not.
+    #: Working GPUs of one vendor, by index, whether the mask hides them or not.
     gpus: tuple[Gpu, ...] = ()
     #: Why a GPU that the driver counts cannot be used, by index.
     lost_gpus: Mapping[int, str] = field(default_factory=dict)
-    #: Why an installed NVIDIA driver offers no GPU.
+    #: Why an installed driver offers no GPU.
     driver_problem: str | None = None
     #: The inherited CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER.
     mask: str | None = None
     device_order: str | None = None
+    #: On an AMD host, its other inherited masks, by variable.
+    amd_masks: Mapping[str, str] = field(default_factory=dict)
     #: The network interface of each InfiniBand adapter that has one.
     infiniband: Mapping[str, str] = field(default_factory=dict)
     #: Whether an MPS daemon stands between processes and GPUs.
     mps: bool = False
+
+    @property
+    def vendor(self) -> Vendor | None:
+        return self.gpus[0].vendor if self.gpus else None
 
     @property
     def cores(self) -> int:

@@ -1,9 +1,9 @@
-"""Which devices a request means, and how to name them to CUDA."""
+"""Which devices a request means, and how to name them to CUDA or ROCm."""
 
 from collections.abc import Sequence
 
 from dask_rig.errors import OptionError
-from dask_rig.machine import Gpu, Machine
+from dask_rig.machine import Gpu, Machine, amd_masks
 from dask_rig.machine.mask import find_by_uuid, read_mask
 from dask_rig.options import Options
 from dask_rig.options.values import GpuChoice
@@ -17,9 +17,16 @@ class Devices:
         self.machine = machine
         given = options.CUDA_VISIBLE_DEVICES
         self.mask = machine.mask if given is None else given
-        self._reading = read_mask(machine, self.mask)
+        if machine.vendor == "amd":
+            masks = amd_masks.layers(machine, given)
+            self._reading = amd_masks.read_layers(machine, masks)
+        else:
+            masks = {} if self.mask is None else {"CUDA_VISIBLE_DEVICES": self.mask}
+            self._reading = read_mask(machine, self.mask)
+        self._masks_text = " with ".join(f"{name}={mask!r}" for name, mask in masks.items())
         self._mask_was_given = given is not None
         self.visible = tuple(d for d in self._reading.devices if d.compute_mode != "prohibited")
+        self._by_default = tuple(d for d in self.visible if masks or not d.integrated)
         choice = options.gpus if isinstance(options.gpus, tuple) else ()
         self.by_uuid = self._reading.by_uuid or any(isinstance(entry, str) for entry in choice)
 
@@ -27,13 +34,13 @@ class Devices:
         if choice == "none":
             return ()
         self._refuse_bad_mask_keyword()
-        if choice is not None and not self.visible:
+        if choice is not None and not (self._by_default if choice == "all" else self.visible):
             raise OptionError(
                 f"GPUs were asked for, but {self.why_none()}; fix that, or ask for CPU workers "
                 "with gpus='none' (LocalRigCluster or dask-rig worker)"
             )
         if choice is None or choice == "all":
-            return self.visible
+            return self._by_default
         chosen: list[Gpu] = []
         for entry in choice:
             for device in self._find(entry):
@@ -47,9 +54,15 @@ class Devices:
 
     def why_none(self) -> str:
         if not self.machine.gpus:
-            return self.machine.driver_problem or "this host has no NVIDIA GPU or driver"
+            return (
+                self.machine.driver_problem
+                or "this host has no NVIDIA GPU or driver, and no AMD GPU"
+            )
         if not self._reading.named:
-            return f"CUDA_VISIBLE_DEVICES={self.mask!r} hides every GPU"
+            return f"{self._masks_text} hides every GPU"
+        if self.visible:
+            index = self.visible[0].index
+            return f"this host's GPU is integrated graphics, used only with gpus=[{index}]"
         if not self._reading.devices:
             return "every visible GPU is in MIG mode with no slices"
         return "every visible GPU is in prohibited compute mode"
@@ -62,18 +75,26 @@ class Devices:
                 remarks.warn(f"GPU {gpu.label} is left out: its compute mode is prohibited")
             elif not gpu.devices:
                 remarks.warn(f"GPU {gpu.label} is left out: it is in MIG mode with no slices")
-        if self.visible and self.mask is not None:
-            remarks.note(f"CUDA_VISIBLE_DEVICES={self.mask!r} grants {labels(self.visible)}")
+        if self._by_default and (unused := [d for d in self.visible if d not in self._by_default]):
+            remarks.note(f"integrated graphics ({labels(unused)}) is used only if gpus names it")
+        if self.visible and self._masks_text:
+            remarks.note(f"{self._masks_text} grants {labels(self.visible)}")
             if self._reading.stopped_at is not None:
+                reader = "ROCm" if self.machine.vendor == "amd" else "CUDA"
                 remarks.warn(
-                    f"CUDA reads CUDA_VISIBLE_DEVICES={self.mask!r} only up to "
+                    f"{reader} reads {self._masks_text} only up to "
                     f"{self._reading.stopped_at!r}, which names no GPU"
                 )
 
     def environment(self, seen: Sequence[Gpu]) -> dict[str, str]:
         """The variables under which a process sees exactly these devices, in order."""
+        if self.machine.vendor == "amd":
+            inherited = [
+                *self.machine.amd_masks,
+                *[amd_masks.CUDA] * (self.machine.mask is not None),
+            ]
+            return amd_masks.environment([gpu.index for gpu in seen], inherited)
         if not seen:
-            # Left alone on other hosts, where AMD's runtime may be reading it.
             return {"CUDA_VISIBLE_DEVICES": ""} if self.machine.gpus else {}
         # Some libraries cannot read UUIDs, so use indices wherever they are unambiguous.
         gpus = self.machine.gpus
@@ -89,7 +110,7 @@ class Devices:
         entry = self._reading.stopped_at
         if self._mask_was_given and entry not in (None, "-1", "NoDevFiles"):
             raise OptionError(
-                f"{entry!r} in CUDA_VISIBLE_DEVICES={self.mask!r} names no GPU; this host has "
+                f"{entry!r} in {self._masks_text} names no GPU; this host has "
                 f"{labels(self.machine.gpus)}, and a list takes indices or UUIDs but not both"
             )
 
@@ -116,7 +137,7 @@ class Devices:
             raise OptionError(f"GPU {entry} is in prohibited compute mode; {offer}")
         if not gpu.devices:
             raise OptionError(f"GPU {entry} is in MIG mode with no slices; {offer}")
-        raise OptionError(f"GPU {entry} is outside CUDA_VISIBLE_DEVICES={self.mask!r}; {offer}")
+        raise OptionError(f"GPU {entry} is outside {self._masks_text}; {offer}")
 
 
 def labels(gpus: Sequence[Gpu]) -> str:

@@ -62,7 +62,7 @@ def rmm_sizes(seat: Seat, sharers: int) -> dict[str, Any]:
 
 def pinned_memory_limit(seat: Seat, host_share: int) -> int | None:
     wish = seat.options.pinned_memory_limit
-    if not seat.gpus or seat.gpus[0].unified or wish is None:
+    if not seat.gpus or seat.gpus[0].unified or seat.gpus[0].vendor == "amd" or wish is None:
         return None
     return wish.of(host_share) if isinstance(wish, Share) else min(wish, host_share)
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dask_rig.errors import OptionError
-from dask_rig.machine import Gpu, Machine
-from dask_rig.options import Options
+from dask_rig.machine import Gpu, Machine, amd_masks
+from dask_rig.options import DECLARATIONS, Options
 from dask_rig.options.resolve import from_keywords
 from dask_rig.options.values import MAX_WORKERS
 from dask_rig.planning import gpu_memory, identities, shares
@@ -41,6 +41,8 @@ def plan(
     _refuse_impossible_counts(len(seats), options)
     sharers = Counter(gpu for seat in seats for gpu in seat.gpus)
     _refuse_impossible_devices(seats, sharers, machine)
+    for seat in seats if machine.vendor == "amd" else ():
+        _refuse_on_amd(seat)
     remarks.note(_summary(seating.seats, machine))
 
     # Spare slots get the shares of their siblings, which cannot shrink once they run.
@@ -143,6 +145,17 @@ def _refuse_impossible_devices(seats: list[Seat], sharers: Counter[Gpu], machine
                 f"one worker cannot use {labels(seat.gpus)}, because a process that has a MIG "
                 "slice gets nothing else; start one worker per slice"
             )
+
+
+def _refuse_on_amd(seat: Seat) -> None:
+    for name in (amd_masks.ROCR, *amd_masks.UPPER_LAYERS):
+        if name in (seat.options.env or {}):
+            raise OptionError(
+                f"dask-rig sets {name} for each worker; choose GPUs with gpus instead"
+            )
+    for name in DECLARATIONS if seat.gpus else ():
+        if any(word in name for word in ("rmm_", "cudf", "nvlink")) and getattr(seat.options, name):
+            raise OptionError(f"{name} needs an NVIDIA GPU, and this host's are AMD's; drop it")
 
 
 def _summary(seats: list[Seat], machine: Machine) -> str:

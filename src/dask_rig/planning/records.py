@@ -7,6 +7,7 @@ from typing import Any, overload
 
 from dask_rig.machine import Gpu
 from dask_rig.machine.description import describe, gpu_from
+from dask_rig.machine.records import Vendor
 from dask_rig.options import Options
 
 Name = str | int
@@ -43,10 +44,18 @@ class Slot:
     #: The host's options with this worker's overrides. They stay in the launcher.
     options: Options = field(default_factory=Options, repr=False, compare=False)
 
+    @property
+    def vendor(self) -> Vendor | None:
+        """Of its GPUs, if it has any."""
+        return self.gpus[0].vendor if self.gpus else None
+
     def describe(self) -> dict[str, Any]:
         """The slot as JSON values."""
         names = [field.name for field in dataclasses.fields(self) if field.name != "options"]
-        gpus = [{"memory": None, **describe(gpu), "cpus": list(gpu.cpus)} for gpu in self.gpus]
+        gpus = [
+            {"memory": None, **describe(gpu), "vendor": gpu.vendor, "cpus": list(gpu.cpus)}
+            for gpu in self.gpus
+        ]
         return {**{name: getattr(self, name) for name in names}, "gpus": gpus}
 
     @classmethod

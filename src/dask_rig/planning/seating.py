@@ -48,7 +48,7 @@ def seat_workers(devices: Devices, options: Options, remarks: Remarks) -> Seatin
     if isinstance(options.gpus, tuple):
         remarks.note(f"gpus chose {labels(chosen)} (it takes indices, not a count)")
     if not chosen and options.gpus != "none":
-        has_driver = machine.gpus or machine.driver_problem
+        has_driver = machine.driver_problem or any(not gpu.integrated for gpu in machine.gpus)
         (remarks.warn if has_driver else remarks.note)(f"using CPU workers: {devices.why_none()}")
 
     count = options.n_workers

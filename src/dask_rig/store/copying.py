@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from distributed.protocol.utils import host_array
 
 from dask_rig.errors import DriverError
-from dask_rig.store.adapters.base import Span
+from dask_rig.store.adapters.base import Span, address_of
 from dask_rig.store.pinned import CHUNK, PinnedPool, call, on_device
 
 _NON_BLOCKING = 1
@@ -92,7 +92,7 @@ class Copier:
             arriving: list[tuple[memoryview, int]] = []
             for batch in self._staged([move for move in moves if move[1].address is None]):
                 for _, view, address in batch if to_device else ():
-                    ctypes.memmove(address, _address_of(view), view.nbytes)
+                    ctypes.memmove(address, address_of(view), view.nbytes)
                 call("cuStreamSynchronize", stream)
                 for pointer, view, address in batch:
                     enqueue(pointer, address, view.nbytes)
@@ -121,11 +121,5 @@ class Copier:
 
 def _unload(arrived: list[tuple[memoryview, int]]) -> None:
     for view, address in arrived:
-        ctypes.memmove(_address_of(view), address, view.nbytes)
-
-
-def _address_of(view: memoryview) -> int:
-    """For memmove, which unlike slice assignment lets other threads run."""
-    import numpy
-
-    return int(numpy.frombuffer(view, "u1").ctypes.data)
+        # Unlike slice assignment, memmove lets other threads run.
+        ctypes.memmove(address_of(view), address, view.nbytes)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from dask_rig.store.finding import active_adapters
 
-# The driver, the runtime, CuPy, torch, RMM, JAX and the maths libraries, in that order.
+# The driver, the runtime, CuPy, torch, RMM, JAX, the maths libraries and HIP, in that order.
 _SIGNS = re.compile(
     r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|OutOfMemoryError"
     r"|CUDA (error: )?out of memory|out_of_memory|RESOURCE_EXHAUSTED: Out of memory"
-    r"|STATUS_ALLOC_FAILED"
+    r"|STATUS_ALLOC_FAILED|hipErrorOutOfMemory|HIP (error: )?out of memory"
 )
 
 

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from dask_rig.store import library_copying
 from dask_rig.store.adapters.base import Adapter, Placed, Span
 from dask_rig.store.copying import Copier, Piece
 from dask_rig.store.finding import device_adapter, register_adapter
-from dask_rig.store.pinned import ensure_context
+from dask_rig.store.pinned import copies_through_driver, ensure_context
 
 # The widest element of any library. Merged views keep their alignment to this.
 _ALIGNMENT = 16
@@ -86,7 +87,10 @@ def pack(value: Any, copier: Copier, keep_pinned: bool = True) -> Packed:
     blueprint = Blueprint(file.getvalue(), parts, segments)
     buffers = [buffer.raw() for buffer in pickler.buffers]
     pickler.buffers.clear()
-    return Packed(blueprint, buffers, copier.to_host(sources, keep_pinned))
+    if copies_through_driver():
+        return Packed(blueprint, buffers, copier.to_host(sources, keep_pinned))
+    adapters = [segment.adapter for segment in segments]
+    return Packed(blueprint, buffers, library_copying.to_host(adapters, sources))
 
 
 def _merge(spans: list[Sequence[Span]], parts: list[_Part]) -> tuple[list[Span], list[_Segment]]:
@@ -125,7 +129,10 @@ def unpack(packed: Packed, copier: Copier, allocate: Allocate) -> Any:
         buffer._replace(pointer=buffer.pointer + segment.padding, size=segment.size)
         for buffer, segment in zip(buffers, segments, strict=True)
     ]
-    copier.to_device(targets, packed.copies)
+    if copies_through_driver():
+        copier.to_device(targets, packed.copies)
+    else:
+        library_copying.to_device([s.adapter for s in segments], targets, packed.copies)
     return _rebuild(packed, [buffer.owner for buffer in buffers], on_host=False)
 
 

@@ -15,7 +15,14 @@ CHUNK = 8 * 2**20
 _PORTABLE = 1
 
 
+#: The device that this process works on. A rank's is not the first that it sees.
+#: Only GPU workers and their ranks know the vendor.
+home = types.SimpleNamespace(ordinal=0, vendor=None)
+
+
 def call(name: str, *args: Any) -> Any:
+    if home.vendor == "amd":
+        raise DriverError(f"{name} is not for an AMD GPU")
     from cuda.bindings import driver
 
     status, *results = getattr(driver, name)(*args)
@@ -24,8 +31,6 @@ def call(name: str, *args: Any) -> Any:
     return results[0] if results else None
 
 
-#: The device that this process works on. A rank's is not the first that it sees.
-home = types.SimpleNamespace(ordinal=0)
 _primary_contexts: dict[int, Any] = {}
 
 
@@ -38,6 +43,8 @@ def _primary_context(ordinal: int) -> Any:
 
 def ensure_context() -> None:
     """Give this thread a context if it has none, for libraries to allocate and free in."""
+    if home.vendor == "amd":
+        return
     first = _primary_context(home.ordinal)
     if not int(call("cuCtxGetCurrent")):
         call("cuCtxSetCurrent", first)
@@ -60,7 +67,14 @@ def free_device_memory() -> int:
     return 0
 
 
+def copies_through_driver() -> bool:
+    """If not, device values are left to their own library's copies."""
+    return has_gpu() if home.vendor is None else bool(home.vendor == "nvidia")
+
+
 def has_gpu() -> bool:
+    if home.vendor == "amd":
+        return True
     try:
         call("cuInit", 0)
         return bool(call("cuDeviceGetCount"))

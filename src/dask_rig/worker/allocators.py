@@ -75,5 +75,5 @@ def set_up_allocators(slot: Slot, options: Options) -> None:
 def _cap_torch(fraction: float) -> None:
     import torch
 
-    if torch.version.cuda and torch.cuda.is_available():
+    if (torch.version.cuda or torch.version.hip) and torch.cuda.is_available():
         torch.cuda.set_per_process_memory_fraction(fraction, 0)

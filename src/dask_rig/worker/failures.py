@@ -7,7 +7,7 @@ import traceback
 from dask.utils import format_bytes
 
 from dask_rig.errors import DeviceMemoryError
-from dask_rig.machine import Gpu
+from dask_rig.machine import Gpu, amd
 from dask_rig.machine.nvidia import optional
 from dask_rig.store import Store
 from dask_rig.store.out_of_memory import chain_of
@@ -30,7 +30,9 @@ def empty_the_card(store: Store, gpu: Gpu) -> str:
 def _holders(store: Store, gpu: Gpu) -> str:
     results = store.usage()["device"]
     parts = [f"this worker's results held {format_bytes(results)}"]
-    handle = optional("nvmlDeviceGetHandleByUUID", gpu.uuid)
+    handle = gpu.vendor == "nvidia" and optional("nvmlDeviceGetHandleByUUID", gpu.uuid)
+    if gpu.vendor == "amd" and (used := amd.read(gpu).memory_used) is not None:
+        parts.append(f"everything else {format_bytes(max(0, used - results))}")
     listed = (handle and optional("nvmlDeviceGetComputeRunningProcesses", handle)) or []
     sizes = {process.pid: process.usedGpuMemory or 0 for process in listed}
     if os.getpid() in sizes:

@@ -31,7 +31,7 @@ from dask_rig import distributed_internals
 from dask_rig.errors import OptionError
 from dask_rig.machine.nvidia import mps_is_running
 from dask_rig.options import Options
-from dask_rig.store import wire
+from dask_rig.store import pinned, wire
 from dask_rig.worker import channel, metrics, script_pickling, siblings
 from dask_rig.worker.allocators import set_up_allocators
 from dask_rig.worker.board import Board
@@ -72,13 +72,15 @@ def _run(launcher: socket.socket, board: Board, order: Mapping[str, Any]) -> int
         slot, options = here(), order["options"]
         set_up_logs(slot.name, options.silence_logs, options.log_spilling)
         script_pickling.install_in_worker()
-        context = CudaContext(slot.gpus) if slot.gpus and options.create_cuda_context else None
-        metrics.watch_gpu(slot.gpus[0] if slot.gpus else None)
+        has_cuda = slot.vendor == "nvidia"
+        context = CudaContext(slot.gpus) if has_cuda and options.create_cuda_context else None
+        metrics.watch_gpu(slot.gpus[0] if has_cuda else None)
+        pinned.home.vendor = slot.vendor
         wire.landing.is_worker = True
         if slot.gpus:
             set_up_allocators(slot, options)
         if options.uses_ucx:
-            start_ucx(options, bool(slot.gpus))
+            start_ucx(options, has_cuda)
         for module in options.pre_import or ():
             importlib.import_module(module)
         worker_class, arguments = pickle.loads(order["arguments"])

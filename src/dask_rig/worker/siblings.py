@@ -38,6 +38,7 @@ def introduction(slot: "Slot", options: "Options", launcher: str, has_mps: bool)
             {
                 "index": gpu.index,
                 "uuid": gpu.uuid,
+                "vendor": gpu.vendor,
                 "is_slice": gpu.is_slice,
                 "is_locked": gpu.compute_mode == "exclusive_process" and holds_context and not n,
             }

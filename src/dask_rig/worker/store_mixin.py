@@ -166,7 +166,8 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
     async def get_data(self, comm: Any, keys: Any, who: Any = None, serializers: Any = None) -> Any:
         store, options = self._rig_store, self._rig_options
         # These transports move device memory directly; only workers can take it.
-        direct = who is not None and bool(options.enable_nvlink or options.enable_infiniband)
+        is_fast = bool(options.enable_nvlink or options.enable_infiniband)
+        direct = who is not None and is_fast and here().vendor == "nvidia"
         slow = [key for key in keys if key in store and not store.is_plain(key, direct)]
         with store.holding(keys):
             if slow and self.transfer_outgoing_count >= 2 * self.transfer_outgoing_count_limit > 0:

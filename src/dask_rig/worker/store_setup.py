@@ -9,7 +9,7 @@ from distributed.protocol.compression import get_compression_settings
 
 from dask_rig.options import Options
 from dask_rig.planning import Slot
-from dask_rig.store import Adapter, Store, finding, wire
+from dask_rig.store import Adapter, Store, finding, pinned, wire
 from dask_rig.store.tiers import Limits
 from dask_rig.worker.import_hooks import when_imported
 
@@ -39,7 +39,11 @@ def connect_store(store: Store) -> None:
     wire.landing.copier, wire.landing.allocate = store.tiers.copier, store.tiers.allocate
 
     def hook(adapter: Adapter) -> None:
-        if type(adapter).hook_allocator is not Adapter.hook_allocator:
+        cls = type(adapter)
+        # A library that cannot copy for itself is CUDA's alone, and its hook would call that.
+        if pinned.home.vendor == "amd" and cls.copy_to_host is Adapter.copy_to_host:
+            return
+        if cls.hook_allocator is not Adapter.hook_allocator:
             when_imported(adapter.package, lambda: adapter.hook_allocator(store.tiers.make_room))
 
     finding.for_each_adapter(hook)

@@ -16,7 +16,7 @@ class Span(NamedTuple):
     size: int
     #: Whatever keeps that memory alive.
     owner: Any = None
-    #: The CUDA ordinal.
+    #: The CUDA or HIP ordinal.
     device: int = 0
 
 
@@ -31,8 +31,8 @@ class Placed(NamedTuple):
 class Adapter(abc.ABC):
     """Takes one library's values apart into device memory and a description, and back.
 
-    The store does all the copying. An adapter is pickled along with the values that
-    it describes, so it should hold no state.
+    On NVIDIA GPUs the store does all the copying. An adapter is pickled along with the
+    values that it describes, so it should hold no state.
     """
 
     #: The library's module. The adapter is ignored until that is imported.
@@ -94,6 +94,26 @@ class Adapter(abc.ABC):
         """For errors whose names and texts do not already say so."""
         return False
 
+    # The library's own copies, which are used on AMD GPUs.
+
+    def copy_to_host(self, span: Span, target: memoryview) -> None:
+        """Fill `target` before returning. The span lies in its owner's allocation."""
+        raise self._cannot_copy()
+
+    def copy_to_device(self, source: memoryview, span: Span) -> None:
+        """The span lies in memory from `allocate`. `source` may be read-only."""
+        raise self._cannot_copy()
+
+    def synchronize(self, device: int) -> None:
+        """Wait for the work on all of that device's streams."""
+        return
+
+    def _cannot_copy(self) -> NoGpuError:
+        return NoGpuError(
+            f"without the CUDA driver, {type(self).__name__} needs copy_to_host and "
+            "copy_to_device, and has neither; convert such values to host values in the task"
+        )
+
     @property
     def is_active(self) -> bool:
         return self.package is None or self.package in sys.modules
@@ -105,6 +125,12 @@ def is_named(cls: type, package: str, *names: str) -> bool:
         base.__name__ in names and str(base.__module__).partition(".")[0] == package
         for base in cls.__mro__
     )
+
+
+def address_of(view: memoryview) -> int:
+    import numpy
+
+    return int(numpy.frombuffer(view, "u1").ctypes.data)
 
 
 class Layout(NamedTuple):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from dask_rig.store.adapters.base import Adapter, Layout, Placed, Span, is_named
+from dask_rig.store.adapters.base import Adapter, Layout, Placed, Span, address_of, is_named
 
 
 def _layout(array: Any) -> Layout:
@@ -58,6 +58,25 @@ class CupyAdapter(Adapter):
 
     def on_host(self, description: Layout, parts: Sequence[Placed]) -> Any:
         return description.as_numpy(parts[0])
+
+    def copy_to_host(self, span: Span, target: memoryview) -> None:
+        import cupy
+
+        runtime = cupy.cuda.runtime
+        with cupy.cuda.Device(span.device):
+            runtime.memcpy(address_of(target), span.pointer, span.size, runtime.memcpyDeviceToHost)
+
+    def copy_to_device(self, source: memoryview, span: Span) -> None:
+        import cupy
+
+        runtime = cupy.cuda.runtime
+        with cupy.cuda.Device(span.device):
+            runtime.memcpy(span.pointer, address_of(source), span.size, runtime.memcpyHostToDevice)
+
+    def synchronize(self, device: int) -> None:
+        import cupy
+
+        cupy.cuda.Device(device).synchronize()
 
     def release_cache(self) -> None:
         import cupy

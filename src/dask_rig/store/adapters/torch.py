@@ -1,4 +1,4 @@
-"""torch's dense CUDA tensors, and the modules and optimisers that hold them."""
+"""torch's dense CUDA and ROCm tensors, and the modules and optimisers that hold them."""
 
 import contextlib
 import sys
@@ -32,6 +32,15 @@ def _with_gradient(tensor: Any) -> list[Any]:
         if gradient is not None and gradient.layout == torch.strided
         else [tensor]
     )
+
+
+def _bytes_of(span: Span) -> Any:
+    """A span of a tensor's storage, as a tensor."""
+    import torch
+
+    storage = span.owner.untyped_storage()
+    whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return whole.narrow(0, span.pointer - storage.data_ptr(), span.size)
 
 
 def teach_dask_sizes() -> None:
@@ -131,6 +140,23 @@ class TorchAdapter(Adapter):
         return self.put_together(
             description, [p._replace(buffer=as_tensor(p.buffer)) for p in parts]
         )
+
+    def copy_to_host(self, span: Span, target: memoryview) -> None:
+        import torch
+
+        torch.frombuffer(target, dtype=torch.uint8).copy_(_bytes_of(span))
+
+    def copy_to_device(self, source: memoryview, span: Span) -> None:
+        import torch
+
+        # torch has no read-only tensors, and warns of such a buffer.
+        writable = bytearray(source) if source.readonly else source
+        _bytes_of(span).copy_(torch.frombuffer(writable, dtype=torch.uint8))
+
+    def synchronize(self, device: int) -> None:
+        import torch
+
+        getattr(torch, self.device_type).synchronize(device)
 
     def release_cache(self) -> None:
         import torch
