@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 from distributed.spill import SpilledSize
 
-from dask_rig.store import wire
+from dask_rig.store import finding, wire
 from dask_rig.store.disk import Disk, File
 from dask_rig.store.handles import Cell, Handle, Skeleton, split
 from dask_rig.store.ledger import Entry
@@ -66,6 +66,8 @@ class Store(MutableMapping[Hashable, Any]):
         self.is_under_pressure: Callable[[], bool] = lambda: False
         self._jit_unspill = jit_unspill
         self._records: dict[Hashable, _Record] = {}
+        # By id, since a result that is never stored must not be kept alive.
+        self._last_measured: dict[tuple[Hashable, int], finding.Footprint] = {}
         # SimpleQueue, because finalisers put to it, at any point in any thread.
         self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._queued: set[Callable[[], object]] = set()
@@ -108,6 +110,7 @@ class Store(MutableMapping[Hashable, Any]):
 
     def _record_of(self, key: Hashable, value: Any) -> _Record:
         value, size = value if isinstance(value, Sized) else (value, None)
+        measured = self._last_measured.pop((key, id(value)), None)
         parts: list[Any] = []
         if isinstance(value, wire.Bundle):
             value, parts = value.assemble, value.parts
@@ -116,7 +119,7 @@ class Store(MutableMapping[Hashable, Any]):
                 skeleton, parts = split(value)
                 value = skeleton if parts else value
         if not parts:
-            return _Record(self.tiers.add(key, value, size))
+            return _Record(self.tiers.add(key, value, size, measured))
         assert isinstance(value, Skeleton)
         cells = [
             part if isinstance(part, Cell) else self._new_cell(f"{key}[{n}]", part, facts)
@@ -138,6 +141,12 @@ class Store(MutableMapping[Hashable, Any]):
             self._later(functools.partial(self.tiers.disk.remove, file))
 
     # For the worker
+
+    def measure(self, key: Hashable, value: Any) -> finding.Footprint:
+        """Of a result that is about to be set, and so need not be measured again."""
+        found = finding.footprint(value)
+        self._last_measured = {(key, id(value)): found}
+        return found
 
     @contextlib.contextmanager
     def holding(self, keys: Iterable[Hashable]) -> Iterator[dict[Hashable, Entry]]:

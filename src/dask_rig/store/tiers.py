@@ -76,9 +76,15 @@ class Tiers:
         self._retry_at = {"device": 0.0, "disk": 0.0}
         self._complained_at = {"device": -math.inf, "disk": -math.inf}
 
-    def add(self, label: Any, value: Any, size: int | None = None) -> Entry:
+    def add(
+        self,
+        label: Any,
+        value: Any,
+        size: int | None = None,
+        measured: finding.Footprint | None = None,
+    ) -> Entry:
         """Takes a live value, a Packed one or a File. Never blocks."""
-        live = None if isinstance(value, Packed | File) else finding.footprint(value)
+        live = None if isinstance(value, Packed | File) else measured or finding.footprint(value)
         if live is not None:
             size = live.total
         entry = Entry(

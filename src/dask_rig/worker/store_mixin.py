@@ -18,7 +18,7 @@ from distributed import Worker
 from dask_rig import distributed_internals as internals
 from dask_rig.errors import DriverError, LostValueError
 from dask_rig.options import Options
-from dask_rig.store import Store, finding, wire
+from dask_rig.store import Store, wire
 from dask_rig.store.ledger import Entry
 from dask_rig.store.mapping import Sized, substitutes
 from dask_rig.store.out_of_memory import is_out_of_memory
@@ -90,8 +90,8 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
             for gone in filter(None, map(self._rig_store.error_for, inputs)):
                 raise LostValueError(str(gone))
             event = await self._attempt(key, stimulus_id, self._rig_options.retry_on_oom)
-        if internals.is_success(event) and finding.device_values(event.value):
-            found = finding.footprint(event.value)
+        found = self._rig_store.measure(key, event.value) if internals.is_success(event) else None
+        if found and found.adapters:
             event.nbytes = found.total
             self._rig_result_sizes[kind] = self._rig_store.tiers.ledger.unheld(found)
         return event
