@@ -11,9 +11,8 @@ from dask_rig.machine import probe
 from dask_rig.machine.description import example_names, load_machine
 from dask_rig.machine.packages import refuse_missing_packages
 from dask_rig.options import resolve
-from dask_rig.options.values import format_spans
-from dask_rig.planning import Plan, Slot, plan
-from dask_rig.planning.shares import readable
+from dask_rig.planning import Plan, plan
+from dask_rig.planning.table import NUMBER_COLUMNS, rows_of
 
 _UNBOUNDED_WIDTH = 10_000
 
@@ -44,38 +43,20 @@ def main(machine: str | None, as_json: bool, **flags: Any) -> None:
         click.echo(f"Warning: {warning}", err=True)
 
 
-def _cells(slot: Slot) -> dict[str, str]:
-    models = " + ".join(dict.fromkeys(gpu.name for gpu in slot.gpus))
-    device_limit = readable(slot.device_memory_limit) if slot.device_memory_limit else "none"
-    resources = {name: amount for name, amount in slot.resources.items() if name != "GPU"}
-    return {
-        "Worker": str(slot.name),
-        "GPU": f"{','.join(gpu.label for gpu in slot.gpus)} {models}".strip(),
-        "GPU limit": device_limit if slot.gpus else "",
-        "RMM pool": readable(slot.rmm_pool_size) if slot.rmm_pool_size else "",
-        "CPUs": format_spans(slot.cpus),
-        "Threads": str(slot.nthreads),
-        "Memory": readable(slot.memory_limit) if slot.memory_limit else "no limit",
-        "Resources": " ".join(f"{name}={amount:g}" for name, amount in resources.items()),
-        "First port": str(slot.worker_ports[0]) if slot.worker_ports else "",
-    }
-
-
 def _print_table(planned: Plan) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    rows = [_cells(slot) for slot in planned]
-    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    rows = rows_of(planned)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for column in columns:
-        is_number = column in ("GPU limit", "RMM pool", "Threads", "Memory")
+    for column in rows[0]:
+        is_number = column in NUMBER_COLUMNS
         table.add_column(column, justify="right" if is_number else "left", overflow="fold")
     for row in rows:
         # As Text, so that brackets in a name are not read as markup.
-        table.add_row(*(Text(row[column] or "-") for column in columns))
+        table.add_row(*map(Text, row.values()))
     console = Console()
     if not console.is_terminal:
         console.width = _UNBOUNDED_WIDTH

@@ -91,6 +91,11 @@ class Plan(Sequence[Slot]):
     def __getitem__(self, index: int | slice) -> Slot | Sequence[Slot]:
         return self.slots[index]
 
+    def _repr_html_(self) -> str:
+        from dask_rig.planning.table import html_of
+
+        return html_of(self)
+
 
 @dataclass
 class Remarks:

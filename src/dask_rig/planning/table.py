@@ -1,0 +1,54 @@
+"""A plan as a table, for the terminal and for notebooks."""
+
+from html import escape
+from typing import TYPE_CHECKING
+
+from dask_rig.options.values import format_spans
+from dask_rig.planning.shares import readable
+
+if TYPE_CHECKING:
+    from dask_rig.planning.records import Plan, Slot
+
+NUMBER_COLUMNS = ("GPU limit", "RMM pool", "Threads", "Memory")
+
+
+def rows_of(plan: "Plan") -> list[dict[str, str]]:
+    """Each slot's text by column, without the columns that are empty throughout."""
+    rows = [_cells(slot) for slot in plan]
+    used = {column for row in rows for column, text in row.items() if text}
+    return [{column: text or "-" for column, text in row.items() if column in used} for row in rows]
+
+
+def html_of(plan: "Plan") -> str:
+    def line(tag: str, texts: dict[str, str]) -> str:
+        cells = (
+            f'<{tag} style="padding: 0.3em 0.8em; '
+            f'text-align: {"right" if column in NUMBER_COLUMNS else "left"}">'
+            f"{escape(text)}</{tag}>"
+            for column, text in texts.items()
+        )
+        return f"<tr>{''.join(cells)}</tr>"
+
+    rows = rows_of(plan)
+    head = line("th", {column: column for row in rows[:1] for column in row})
+    body = "".join(line("td", row) for row in rows)
+    remarks = [*map(escape, plan.notes), *(f"<b>Warning:</b> {escape(w)}" for w in plan.warnings)]
+    items = "".join(f"<li>{remark}</li>" for remark in remarks)
+    return f"<div><table><thead>{head}</thead><tbody>{body}</tbody></table><ul>{items}</ul></div>"
+
+
+def _cells(slot: "Slot") -> dict[str, str]:
+    models = " + ".join(dict.fromkeys(gpu.name for gpu in slot.gpus))
+    device_limit = readable(slot.device_memory_limit) if slot.device_memory_limit else "none"
+    resources = {name: amount for name, amount in slot.resources.items() if name != "GPU"}
+    return {
+        "Worker": str(slot.name),
+        "GPU": f"{','.join(gpu.label for gpu in slot.gpus)} {models}".strip(),
+        "GPU limit": device_limit if slot.gpus else "",
+        "RMM pool": readable(slot.rmm_pool_size) if slot.rmm_pool_size else "",
+        "CPUs": format_spans(slot.cpus),
+        "Threads": str(slot.nthreads),
+        "Memory": readable(slot.memory_limit) if slot.memory_limit else "no limit",
+        "Resources": " ".join(f"{name}={amount:g}" for name, amount in resources.items()),
+        "First port": str(slot.worker_ports[0]) if slot.worker_ports else "",
+    }
