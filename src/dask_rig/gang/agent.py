@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import os
 import socket
+import time
 import uuid
 from typing import Any
 
@@ -55,6 +56,7 @@ async def _serve(worker: Worker, comm: Any) -> None:
             message = await instruction
             while message["op"] != "stop":
                 if message["op"] == "start":
+                    _show_in_heartbeats(worker, message)
                     count = len(message["ranks"])
                     for order in message["ranks"]:
                         ranks.append(_RankProcess(worker, comm, order, message["call"], count))
@@ -65,7 +67,14 @@ async def _serve(worker: Worker, comm: Any) -> None:
                 message = await comm.read()
         finally:
             instruction.cancel()
+            worker.metrics["rig_gang"] = lambda _: None
             await asyncio.gather(*(process.stop() for process in ranks))
+
+
+def _show_in_heartbeats(worker: Worker, start: dict[str, Any]) -> None:
+    gang = {**start["gang"], "ranks": [order["rank"] for order in start["ranks"]]}
+    began = time.monotonic()
+    worker.metrics["rig_gang"] = lambda _: {**gang, "seconds": time.monotonic() - began}
 
 
 class _RankProcess:

@@ -91,6 +91,8 @@ class Attempt:
             self._seats, request["id"], self._number, request["retries"]
         )
         shards = self._shards()
+        gang = {"id": request["id"], "name": request["name"]}
+        gang.update(size=len(self._seats), attempt=self._number)
         for address in self._comms:
             ranks = [
                 {"rank": rank, "environ": environments[rank], "shard": shards[rank]}
@@ -98,7 +100,7 @@ class Attempt:
                 if seat.workers[0] == address
             ]
             call = request["call"] if ranks else None
-            await self._tell(address, {"op": "start", "ranks": ranks, "call": call})
+            await self._tell(address, {"op": "start", "ranks": ranks, "call": call, "gang": gang})
 
     def _shards(self) -> list[dict[str, Any] | None]:
         keys, rows = self._request["keys"], self._request["rows"]

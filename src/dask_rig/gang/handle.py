@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 import pickle
 import sys
 import threading
@@ -11,12 +12,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
+from dask.utils import funcname
 from distributed import Client, Future, futures_of
 from distributed.protocol.serialize import deserialize_bytes
 
 from dask_rig.errors import GangCancelledError, GangError, GangTimeoutError, OptionError
 from dask_rig.gang.coordinator import Coordinator
 from dask_rig.gang.display import LabelledOutput, progress_line
+from dask_rig.gang.script import run_script
 from dask_rig.gang.shard import count_rows
 from dask_rig.options import values
 
@@ -194,6 +197,11 @@ def _partitions(client: Client, data: Any, size: int | None) -> list[Any]:
     return sorted(futures_of(client.persist(data)), key=lambda future: future.key[1])
 
 
+def _name_of(fn: Callable[..., Any], args: tuple[Any, ...]) -> str:
+    """What `dask-rig status` calls the gang."""
+    return os.path.basename(args[0]) if fn is run_script else str(funcname(fn))
+
+
 def _parsed(name: str, parse: Callable[[Any], Any], value: Any) -> Any:
     try:
         return None if value is None else parse(value)
@@ -228,6 +236,7 @@ def submit(
         raise OptionError("ranks cannot take futures as arguments; pass them as data=[...]")
     request = {
         "id": uuid.uuid4().hex,
+        "name": _name_of(fn, args),
         "call": call,
         "size": _parsed("size", values.whole_number(1, 10**6), size),
         "retries": _parsed("retries", values.whole_number(0, 10**6), retries) or 0,

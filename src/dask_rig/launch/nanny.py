@@ -44,6 +44,8 @@ class RigNanny(Nanny):
         self._launcher = launcher
         self._restarting_plugins: tuple[Hashable, ...] = ()
         self._mask_by_uuid = False
+        self._runs = 0
+        self._last_fault: str | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
         self._unregistered: WorkerProcess | None = None
@@ -157,12 +159,16 @@ class RigNanny(Nanny):
 
     async def _live_once(self) -> Ending:
         lifetime = self._draw_lifetime()
-        order = orders.order_for(self, self.slot, lifetime, self._mask_by_uuid, self._launcher.id)
+        past = {"restarts": self._runs, "last_fault": self._last_fault}
+        order = orders.order_for(
+            self, self.slot, lifetime, self._mask_by_uuid, self._launcher.id, past
+        )
         template = self._launcher.template_for(self.slot, order.environ, self._restarting_plugins)
 
         def on_message(process: WorkerProcess, message: Message) -> None:
             if message["op"] == "running":
                 self.last_address = process.worker_address
+                self._runs += 1
                 self._announce_change()
                 if lifetime:
                     restart = orders.lifetime_setting(self.slot, "restart", self.config)
@@ -207,6 +213,7 @@ class RigNanny(Nanny):
         delay = backoff.delay_after(ending) if may_restart else None
         if ending.fault is None or self.status in (Status.closing, Status.closed):
             return delay
+        self._last_fault = ending.fault
         what = f"worker {self.name} {ending.fault}"
         if ending.over_limit:
             details = {"worker": self.worker_address, "rss": ending.over_limit}

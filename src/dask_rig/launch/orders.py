@@ -62,9 +62,17 @@ def lifetime_setting(slot: Slot, name: str, config: dict[str, Any]) -> Any:
 
 
 def order_for(
-    nanny: Nanny, slot: Slot, lifetime: float | None, by_uuid: bool, launcher_id: str
+    nanny: Nanny,
+    slot: Slot,
+    lifetime: float | None,
+    by_uuid: bool,
+    launcher_id: str,
+    past: Mapping[str, Any],
 ) -> Order:
-    """Read from the nanny, whose attributes its plugins may have changed."""
+    """Read from the nanny, whose attributes its plugins may have changed.
+
+    `past` is what the worker tells the scheduler of those that had its slot before it.
+    """
     options = slot.options
     own_env = dict(nanny.env)
     if by_uuid:
@@ -103,6 +111,7 @@ def order_for(
             "options": _plain(options, nanny.scheduler_addr),
             "lifetime": lifetime,
             "launcher": launcher_id,
+            "past": past,
         },
     )
 

@@ -11,7 +11,7 @@ import shutil
 import tempfile
 
 _SIZE = 8192
-_MEMORY_OFFSET, _RUNNING_TASKS, _HAS_RUN_A_TASK, _SCRATCH_LENGTH = range(4)
+_MEMORY_OFFSET, _RUNNING_TASKS, _HAS_RUN_A_TASK, _SCRATCH_LENGTH, _CHILDREN = range(5)
 _SCRATCH_START = 64
 
 
@@ -44,6 +44,15 @@ class Board:
     @memory_offset.setter
     def memory_offset(self, value: int) -> None:
         self._numbers[_MEMORY_OFFSET] = value
+
+    @property
+    def children(self) -> int:
+        """How many live processes there are under the worker, its ranks included."""
+        return self._numbers[_CHILDREN]
+
+    @children.setter
+    def children(self, value: int) -> None:
+        self._numbers[_CHILDREN] = value
 
     @property
     def running_tasks(self) -> int:

@@ -100,6 +100,7 @@ class _Life:
     def __init__(self, board: Board, context: CudaContext | None, order: Mapping[str, Any]) -> None:
         self._board = board
         self._options: Options = order["options"]
+        self._past = order["past"]
         self._lifetime, self._launcher_id = order["lifetime"], order["launcher"]
         self._guard = TaskGuard(board, context, self._on_broken_context)
         self._errands: list[asyncio.Future[Any]] = []
@@ -134,13 +135,14 @@ class _Life:
         introduction = siblings.introduction(
             here(), self._options, self._launcher_id, mps_is_running()
         )
-        worker.startup_information["rig"] = lambda _: introduction
+        worker.startup_information["rig"] = lambda _: {**introduction, **self._past}
         # So that get_logs() has our lines too.
         logging.getLogger("dask_rig").addHandler(distributed_internals.log_history(worker))
         _check_preload_arguments(worker, arguments.get("preload_argv"))
         # The launcher keeps the time, so that siblings can leave together.
         worker.lifetime = self._lifetime
         metrics.count_tree_memory(worker, self._board)
+        metrics.add_to_heartbeats(worker, here().gpus, self._board)
         self._guard.install(worker)
         return worker
 

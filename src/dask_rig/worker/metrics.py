@@ -1,12 +1,14 @@
-"""What a worker tells Dask about its card and its memory."""
+"""What a worker tells Dask about its cards, its memory and its processes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from distributed import Worker
+from distributed.utils import offload
 
 from dask_rig import distributed_internals
-from dask_rig.machine import Gpu
-from dask_rig.machine.nvidia import optional
+from dask_rig.machine import Gpu, vendors
+from dask_rig.machine.records import Reading
 from dask_rig.worker.board import Board
 
 
@@ -15,18 +17,33 @@ def watch_gpu(gpu: Gpu | None) -> None:
     if gpu is None:
         distributed_internals.report_no_gpu()
         return
+    identity = {"memory-total": gpu.memory, "name": gpu.name}
+    distributed_internals.report_gpu(identity.copy, lambda: _as_dask_does(vendors.read(gpu)))
+
+
+def _as_dask_does(reading: Reading) -> dict[str, Any]:
+    return {"utilization": reading.utilization, "memory-used": reading.memory_used}
+
+
+def add_to_heartbeats(worker: Worker, gpus: Sequence[Gpu], board: Board) -> None:
+    """The figures that `dask_rig.monitor` shows, beside the store's own."""
 
     def readings() -> dict[str, Any]:
-        handle = optional("nvmlDeviceGetHandleByUUID", gpu.uuid)
-        rates = handle and optional("nvmlDeviceGetUtilizationRates", handle)
-        memory = handle and optional("nvmlDeviceGetMemoryInfo", handle)
-        return {
-            "utilization": getattr(rates, "gpu", None),
-            "memory-used": getattr(memory, "used", None),
-        }
+        each = [vendors.read(gpu) for gpu in gpus]
+        by_uuid = {gpu.uuid: list(reading) for gpu, reading in zip(gpus, each, strict=True)}
+        return {**_as_dask_does(each[0]), "by-uuid": by_uuid}
 
-    identity = {"memory-total": gpu.memory, "name": gpu.name}
-    distributed_internals.report_gpu(identity.copy, readings)
+    def figures(_: Worker) -> dict[str, Any]:
+        traffic = dict(getattr(worker.data, "cumulative_metrics", {}))
+        moved = {move: int(amount) for (move, unit), amount in traffic.items() if unit == "bytes"}
+        return {"children": board.children, "moved": moved}
+
+    worker.metrics["rig_worker"] = figures
+    # A gang replaces this. Adding it then could break a heartbeat that was under way.
+    worker.metrics["rig_gang"] = lambda _: None
+    if gpus:
+        # In place of Dask's own, so that the driver is asked no more often than before.
+        worker.metrics["gpu"] = lambda _: offload(readings)
 
 
 def count_tree_memory(worker: Worker, board: Board) -> None:

@@ -34,11 +34,15 @@ def introduction(slot: "Slot", options: "Options", launcher: str, has_mps: bool)
     return {
         "hostname": socket.gethostname(),
         "launcher": launcher,
+        "device_memory_limit": slot.device_memory_limit,
         "gpus": [
             {
                 "index": gpu.index,
                 "uuid": gpu.uuid,
+                "label": gpu.label,
+                "name": gpu.name,
                 "vendor": gpu.vendor,
+                "memory": gpu.memory,
                 "is_slice": gpu.is_slice,
                 "is_locked": gpu.compute_mode == "exclusive_process" and holds_context and not n,
             }
