@@ -10,12 +10,14 @@ from pathlib import Path
 
 import pytest
 from support.clusters import events, on, on_each, running
-from support.kfd import GiB, amd_host
+from support.kfd import GiB, HostTensors, amd_host
 from support.processes import wait_until
 
 from dask_rig import OptionError, gang, here, plan, probe
 from dask_rig.machine import vendors
 from dask_rig.machine.description import describe, machine_from
+from dask_rig.monitor.routes import status_in
+from dask_rig.store import register_adapter
 
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 MASKS = (ROCR, HIP, CUDA, "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
@@ -46,7 +48,7 @@ def as_rocm_would(count, environ):
     return seen
 
 
-def test_gpus_are_found_in_the_runtimes_order(probed):
+def test_gpus_are_found_in_the_runtimes_order(probed, tmp_path):
     first = min(os.sched_getaffinity(0))
     named = {"name": "AMD Instinct MI210", "cpus": f"{first},4000"}
     gpus = [named, {"denied": True}, {"unopenable": True}, {"unique_id": 0, "memory": 16 * GiB}]
@@ -56,7 +58,8 @@ def test_gpus_are_found_in_the_runtimes_order(probed):
     one, two = machine.gpus[:2]
     assert (one.vendor, one.uuid, one.name) == ("amd", "GPU-ab00000000000000", named["name"])
     assert (two.uuid, two.name, two.memory) == ("KFD-0000:bd:00.0-5", "AMD gfx90a", 16 * GiB)
-    assert vendors.read(two) == (13, 4 * GiB)
+    (tmp_path / "root/sys/class/kfd/kfd/proc/4242").mkdir(parents=True)
+    assert vendors.read(two) == (13, 4 * GiB) and vendors.processes_using(two) == {4242}
     assert machine_from(json.loads(json.dumps(describe(machine)))) == machine
 
     slots = plan(machine, workers_per_gpu=2, device_memory_limit=0.5)
@@ -181,7 +184,7 @@ def rank_sees():
 
 @pytest.mark.sim("none")
 def test_a_cluster_in_a_slurm_job(tmp_path, monkeypatch):
-    import torch  # noqa: F401  The workers then share this import.
+    import torch
     from distributed import wait
 
     from dask_rig import DeviceMemoryError
@@ -189,8 +192,11 @@ def test_a_cluster_in_a_slurm_job(tmp_path, monkeypatch):
     root = amd_host(tmp_path / "root", *[{}] * 4)
     os.environ.update({name: "2,3" for name in MASKS if name != HIP})
     monkeypatch.setattr("dask_rig.deploy.preparation.probe", functools.partial(probe, root))
-    options = {"preload": "support.kfd", "device_memory_limit": "15MB", "memory_limit": "4GiB"}
-    with running(config={"distributed.worker.memory.target": 0.006}, **options) as (_, client):
+    options = {"preload": "support.kfd", "device_memory_limit": "15MB", "memory_limit": "2GiB"}
+    with running(config={"distributed.worker.memory.target": 0.012}, **options) as (
+        cluster,
+        client,
+    ):
         values = [client.submit(views, n, workers=["gpu2"]) for n in range(6)]
         wait(values, timeout=90)
 
@@ -201,6 +207,13 @@ def test_a_cluster_in_a_slurm_job(tmp_path, monkeypatch):
         for name in ("gpu2", "gpu3"):
             assert [on(client, name, ends, value) for value in values] == list(range(6))
         assert ends(values[1].result()) == 1
+        register_adapter(HostTensors)
+        scattered = client.scatter(torch.arange(9)[4:], workers=["gpu3"], hash=False)
+        assert on(client, "gpu3", torch.Tensor.tolist, scattered) == [4, 5, 6, 7, 8]
+
+        (host,) = status_in(cluster.scheduler)["hosts"]
+        figures = [(gpu["vendor"], gpu["utilization"], gpu["memory_used"]) for gpu in host["gpus"]]
+        assert figures == [("amd", 12, 3 * GiB), ("amd", 13, 4 * GiB)]
 
         with pytest.raises(DeviceMemoryError, match=r"GPU 3 of 64.00 GiB .* everything else 3.9"):
             on(client, "gpu3", run_out_of_memory)

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from dask.utils import format_bytes, parse_bytes, parse_timedelta
-from distributed import Adaptive, Status
+from distributed import Adaptive, Scheduler, Status
 from distributed.exceptions import WorkerStartTimeoutError
 
-from dask_rig import distributed_internals
+from dask_rig import distributed_internals, monitor
 from dask_rig.deploy.preparation import prepare, warn
 from dask_rig.deploy.scheduler import (
     ON_OWN_ADDRESS,
@@ -94,7 +94,7 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
         try:
             super().__init__(  # type: ignore[no-untyped-call]
                 name=name,
-                scheduler={"cls": make_scheduler, "options": scheduler},
+                scheduler={"cls": _monitored_scheduler, "options": scheduler},
                 workers=dict(list(specs.items())[: len(self.rig_plan)]),
                 worker=next(iter(specs.values())),
                 loop=loop,
@@ -108,6 +108,9 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
             if isinstance(error, RuntimeError) and not isinstance(error, RigError):
                 raise scheduler_error(error, scheduler_port) from error
             raise
+
+    def _repr_html_(self, cluster_status: Any = None) -> str:
+        return monitor.cluster_html(self)
 
     def _check(self, machine: Machine, options: Options) -> None:
         self.machine = machine
@@ -293,6 +296,12 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
             self.reconcile_soon()
             return
         self.worker_spec.pop(name, None)
+
+
+def _monitored_scheduler(**options: Any) -> Scheduler:
+    scheduler = make_scheduler(**options)
+    monitor.attach(scheduler)
+    return scheduler
 
 
 def _spec(slot: Slot) -> dict[str, Any]:

@@ -1,0 +1,95 @@
+"""`dask-rig status`."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dask_rig.cli.flags import Command, given_flags, worker_flags
+from dask_rig.cli.reporting import plain_reports
+from dask_rig.options import DECLARATIONS, resolve, values
+from dask_rig.options.conflicts import TLS_FILES
+
+if TYPE_CHECKING:
+    from dask_rig.monitor.status import Status
+
+_CONNECTING = ("scheduler_file", "scheduler_sni", *TLS_FILES)
+
+
+def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if seconds := values.duration(text):
+            return seconds
+    raise click.BadParameter(f"expected a time above 0, such as 5s, not {text!r}")
+
+
+def _time_flag(flag: str, default: str, help: str) -> Callable[[Command], Command]:
+    help = f"{help} Default: {default}."
+    return click.option(flag, default=default, metavar="TIME", callback=_seconds, help=help)
+
+
+@click.command(name="status")
+@click.argument("address", required=False)
+@click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line each time.")
+@click.option("--hosts", "hosts_only", is_flag=True, help="List hosts, without their workers.")
+@_time_flag("--interval", "2s", "The time between updates.")
+@_time_flag("--timeout", "10s", "How long to wait for the scheduler.")
+@worker_flags(without=DECLARATIONS.keys() - _CONNECTING)
+def main(
+    address: str | None,
+    watch: bool,
+    as_json: bool,
+    hosts_only: bool,
+    interval: float,
+    timeout: float,
+    **flags: Any,
+) -> None:
+    """Show what a cluster's hosts, workers and GPUs are doing.
+
+    ADDRESS is the scheduler's, or its scheduler file. Default: DASK_SCHEDULER_ADDRESS.
+    """
+    from dask_rig.monitor.asking import statuses
+
+    async def follow(show: Callable[["Status"], None]) -> None:
+        source = statuses(address, resolve(given_flags(flags)), timeout)
+        async with contextlib.aclosing(source):
+            async for status in source:
+                show(status)
+                if not watch:
+                    return
+                await asyncio.sleep(interval)
+
+    ends_it = [KeyboardInterrupt] if watch else []
+    with (
+        plain_reports(),
+        contextlib.suppress(*ends_it),
+        _output(watch, as_json, hosts_only) as show,
+    ):
+        asyncio.run(follow(show))
+
+
+@contextlib.contextmanager
+def _output(watch: bool, as_json: bool, hosts_only: bool) -> Iterator[Callable[["Status"], None]]:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    from dask_rig.monitor.terminal import lines_of
+
+    console = Console()
+    if as_json:
+        yield lambda status: click.echo(json.dumps(status, indent=None if watch else 2))
+    elif watch and console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+
+            def redraw(status: "Status") -> None:
+                lines = lines_of(status, hosts_only, console.height - 1)
+                live.update(Text("\n".join(lines), no_wrap=True, overflow="ellipsis"), refresh=True)
+
+            yield redraw
+    else:
+        yield lambda status: click.echo("\n".join(lines_of(status, hosts_only)) + "\n" * watch)

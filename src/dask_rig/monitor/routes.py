@@ -1,0 +1,116 @@
+"""Adding our page and figures to a scheduler's own web server."""
+
+import sys
+import time
+from typing import Any
+
+import dask.config
+from distributed import Scheduler
+from tornado import web
+from tornado.ioloop import PeriodicCallback
+from tornado.routing import PathMatches
+
+from dask_rig.errors import OptionError
+from dask_rig.monitor import pages, prometheus
+from dask_rig.monitor.history import SAMPLE_SECONDS, History
+from dask_rig.monitor.plots import plots_of
+from dask_rig.monitor.status import Status, status_of
+
+PAGE = "rig"
+_SAMPLER = "dask-rig-history"
+
+
+def attach(scheduler: Scheduler) -> None:
+    """Serve the page at /rig, and add our figures to /metrics. A second call does nothing.
+
+    Call it in the scheduler's process, before or after the scheduler has started.
+    """
+    if not isinstance(scheduler, Scheduler):
+        raise OptionError(
+            f"dask_rig.monitor is for a scheduler, not a {type(scheduler).__name__}; "
+            "preload it with `dask scheduler --preload dask_rig.monitor`"
+        )
+    if _SAMPLER in scheduler.periodic_callbacks:
+        return
+    page = _Page(scheduler)
+    scheduler.periodic_callbacks[_SAMPLER] = page.sampler
+    application = scheduler.http_application
+    handlers = {
+        rule.matcher.regex.pattern.removesuffix("$"): rule
+        for rule in application.wildcard_router.rules
+        if isinstance(rule.matcher, PathMatches)
+    }
+    # The scheduler does not keep its http_prefix, but each of its routes begins with it.
+    prefix = next((at.removesuffix("health") for at in handlers if at.endswith("/health")), "/")
+    routes: list[Any] = [(f"{prefix}{PAGE}(/live)?", _PageHandler, {"page": page})]
+    if usual := handlers.get(f"{prefix}metrics"):
+        routes.append(
+            (f"{prefix}metrics", _with_figures(usual.target, scheduler), usual.target_kwargs)
+        )
+    application.add_handlers(".*$", routes)
+    if scheduler.status.name == "running":
+        scheduler.loop.add_callback(scheduler.start_periodic_callbacks)
+
+
+def status_in(scheduler: Scheduler) -> Status:
+    workers = list(scheduler.workers.items())
+    return status_of(scheduler.address, {at: worker.identity() for at, worker in workers})
+
+
+class _Page:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._history = History()
+        self._navigation = _join_navigation_bar(scheduler)
+        self.sampler = PeriodicCallback(self._sample, SAMPLE_SECONDS * 1000)
+
+    def _sample(self) -> None:
+        metrics = {at: worker.metrics for at, worker in self._scheduler.workers.items()}
+        self._history.record(time.monotonic(), metrics)
+
+    def html(self, template: str, opened: list[str]) -> str:
+        if not self._history.samples:
+            self._sample()
+        return pages.render(
+            template,
+            status_in(self._scheduler),
+            opened,
+            charts=plots_of(list(self._history.samples)),
+            seconds=SAMPLE_SECONDS,
+            **self._navigation,
+        )
+
+
+def _join_navigation_bar(scheduler: Scheduler) -> dict[str, Any]:
+    """What Dask's frame is drawn from. Without its dashboard, bokeh is left unimported."""
+    dashboard = sys.modules.get("distributed.dashboard.scheduler")
+    if dashboard is None or not any(
+        hasattr(application, "app_paths") for application in scheduler.http_application.applications
+    ):
+        return {"pages": [PAGE, "info"]}
+    # Memoised for each scheduler, so this is the list that Dask's own pages show.
+    variables: dict[str, Any] = dashboard.template_variables(scheduler)
+    variables["pages"].insert(2, PAGE)
+    return variables
+
+
+class _PageHandler(web.RequestHandler):
+    def initialize(self, page: _Page) -> None:
+        self._page = page
+
+    def get(self, live: str | None) -> None:
+        self.set_header("Cache-Control", "no-store")
+        template = "rig-live.html" if live else "rig.html"
+        self.write(self._page.html(template, self.get_arguments("host", strip=False)))
+
+
+def _with_figures(usual: Any, scheduler: Scheduler) -> Any:
+    """Rather than a collector in the process-wide registry, which all schedulers would share."""
+
+    class WithFigures(usual):  # type: ignore[misc]
+        def get(self) -> None:
+            super().get()
+            namespace = dask.config.get("distributed.dashboard.prometheus.namespace")
+            self.write("\n" + prometheus.exposition(status_in(scheduler), namespace))
+
+    return WithFigures

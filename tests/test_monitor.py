@@ -1,0 +1,375 @@
+"""`dask-rig status`, the dashboard's page, Prometheus and notebook views."""
+
+import fcntl
+import json
+import logging
+import os
+import pty
+import select
+import signal
+import struct
+import subprocess
+import sys
+import termios
+import time
+import urllib.request
+
+import pytest
+from click.testing import CliRunner
+from support.browser import browser, needs_browser
+from support.clusters import on, running, wait_replaced, workers
+from support.processes import RIG, free_ports, wait_until
+from support.simulator import MiB, allocate
+from support.tls import write_tls_files
+
+from dask_rig import LocalRigCluster, RigWorker, gang, monitor, plan
+from dask_rig.cli.status import main as status_command
+from dask_rig.machine.description import load_machine
+from dask_rig.monitor import pages, terminal
+from dask_rig.monitor.history import History
+from dask_rig.monitor.status import status_of
+
+ODD_NAME = '<b id="odd">[red]"\\</b>'
+SMALL_CARDS = pytest.mark.sim("two", "--memory", "256MiB", "--context-memory", "1MiB")
+
+
+@pytest.fixture(autouse=True)
+def logging_is_left_alone(monkeypatch):
+    """The command, run in this process, would take over our logger if that had no handler."""
+    monkeypatch.setattr(logging.getLogger("dask_rig"), "handlers", [logging.NullHandler()])
+
+
+def status(*arguments):
+    return CliRunner().invoke(status_command, ["--timeout", "60s", *map(str, arguments)])
+
+
+def reported(*arguments):
+    """The whole status, and its workers by name."""
+    done = status("--json", *arguments)
+    assert done.exit_code == 0, done.output
+    whole = json.loads(done.stdout)
+    return whole, {worker["name"]: worker for host in whole["hosts"] for worker in host["workers"]}
+
+
+def fetch(link, path):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return opener.open(f"{link.removesuffix('status')}{path}", timeout=30).read().decode()
+
+
+def scraped(link):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    families = text_string_to_metric_families(fetch(link, "metrics"))
+    samples = [sample for family in families for sample in family.samples]
+
+    def values(name, **labels):
+        return [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()]
+
+    return values
+
+
+def vector(mebibytes):
+    from custom_adapter import Vector
+
+    return Vector.full(mebibytes * MiB, 1)
+
+
+def start_children(count):
+    sys.kept = [subprocess.Popen(["sleep", "600"]) for _ in range(count)]
+
+
+def train():
+    time.sleep(600)
+
+
+@SMALL_CARDS
+def test_every_view_agrees_with_what_the_workers_hold():
+    from distributed import wait
+
+    config = {"distributed.worker.memory": {"target": 40 / 1024, "spill-compression": False}}
+    options = {"config": config, "memory_limit": "1GiB", "device_memory_limit": "40MiB"}
+    unlike = [{"gpus": "0,1", "name": "pair"}, {"gpus": "1"}, {"gpus": "none", "name": ODD_NAME}]
+    with running(workers=unlike, **options) as (cluster, client):
+        address = cluster.scheduler_address
+        before = workers(client)["gpu1"]["address"]
+        os.kill(on(client, "gpu1", os.getpid), signal.SIGKILL)
+        wait_replaced(client, "gpu1", before)
+        held = [client.submit(vector, 16, workers=["pair"], pure=False) for _ in range(6)]
+        held.append(client.submit(os.urandom, 3 * MiB, workers=[ODD_NAME]))
+        wait(held, timeout=60)
+        on(client, "gpu1", allocate, 100 * MiB)
+        on(client, ODD_NAME, start_children, 2)
+
+        def summary():
+            return {
+                name: (
+                    [size // MiB for size in worker["stored"].values()],
+                    [(gpu["memory_used"] or 0) // MiB for gpu in worker["gpus"]],
+                    worker["running_tasks"],
+                    worker["children"],
+                    worker["restarts"],
+                )
+                for name, worker in reported(address)[1].items()
+            }
+
+        expected = {
+            "pair": ([32, 32, 32], [33, 101], 0, 0, 0),
+            "gpu1": ([0, 0, 0], [101], 0, 0, 1),
+            ODD_NAME: ([0, 3, 0], [], 0, 2, 0),
+        }
+        wait_until(lambda: summary() == expected, 60, summary)
+        whole, by_name = reported(address)
+        assert (whole["version"], whole["totals"]["gpus"], whole["gangs"]) == (1, 2, [])
+        assert by_name["gpu1"]["last_fault"] == "was killed by SIGKILL"
+        assert by_name["pair"]["moved"]["device-to-host"] // MiB == 64
+        assert by_name["pair"]["device_memory_limit"] == 40 * MiB
+
+        lines = [" ".join(line.split()) for line in status(address).stdout.splitlines()]
+        assert "3 workers with 2 GPUs on 1 host; 32.00 MiB on device" in lines[0]
+        assert "2 GPUs 0% 134.0/512 MiB 32.00 MiB" in lines[3]
+        assert lines[4] == f"{ODD_NAME} 3.00 MiB 0 B 0 2 0"
+        assert lines[5].endswith("0 0 1 last fault: killed by SIGKILL")
+        assert len(status(address, "--hosts").stdout.splitlines()) == 4
+
+        values = scraped(cluster.dashboard_link)
+        assert sum(values("dask_scheduler_workers")) == 3
+        assert sorted(values("dask_rig_gpu_memory_used_bytes")) == [33 * MiB, 101 * MiB]
+        assert values("dask_rig_gpu_utilization_ratio", gpu="1") == [0]
+        assert values("dask_rig_worker_gpu_info", gpu="1") == [1, 1]
+        assert values("dask_rig_worker_stored_bytes", worker="pair", tier="device") == [32 * MiB]
+        assert values("dask_rig_worker_child_processes", worker=ODD_NAME) == [2]
+        assert values("dask_rig_worker_restarts_total", worker="gpu1") == [1]
+        (written,) = values(
+            "dask_rig_worker_moved_bytes_total", worker="pair", activity="disk-write"
+        )
+        assert written // MiB == 32
+
+        for html in (cluster._repr_html_(), fetch(cluster.dashboard_link, "rig")):
+            assert "134.0/512 MiB" in html and "&lt;b id=" in html and "<b id=" not in html
+        assert "bokeh" not in sys.modules
+
+        def ranks():
+            return sorted(
+                rank for worker in reported(address)[1].values() for rank in worker["ranks"]
+            )
+
+        training = gang.submit(client, train)
+        wait_until(
+            lambda: ranks() == [0, 1] and reported(address)[0]["totals"]["children"] == 4, 60
+        )
+        wait_until(lambda: reported(address)[1]["gpu1"]["gang"])
+        (listed,) = reported(address)[0]["gangs"]
+        assert (listed["name"], listed["size"], listed["workers"]) == ("train", 2, ["gpu1", "pair"])
+        assert "Gang train (" in status(address).stdout
+        assert scraped(cluster.dashboard_link)("dask_rig_gang_ranks", function="train") == [2]
+        training.cancel()
+        held.append(client.submit(train, workers=[ODD_NAME]))
+        wait_until(lambda: not reported(address)[0]["gangs"])
+        wait_until(lambda: reported(address)[1][ODD_NAME]["running_tasks"] == 1)
+    assert "This cluster is closed" in cluster._repr_html_()
+
+
+@needs_browser
+@SMALL_CARDS
+def test_the_page_in_a_browser(tmp_path):
+    from distributed import Client, wait
+
+    options = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"http_prefix": "/a/b"}}
+    unlike = [{"name": ODD_NAME, "gpus": [0], "device_memory_limit": "20MiB"}]
+    with browser(tmp_path) as page:
+
+        def texts(selector):
+            # In one step, since the page redraws itself.
+            script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+            return page.execute_script(script, selector)
+
+        def heights(selector):
+            script = "return [...document.querySelectorAll(arguments[0])].map(e => e.getBBox())"
+            return [box["height"] for box in page.execute_script(script, selector)]
+
+        with LocalRigCluster(workers=unlike, **options) as cluster, Client(cluster) as client:
+            link = cluster.dashboard_link.replace("status", "a/b/status")
+            assert '<a href="rig">Rig</a>' in fetch(link, "workers")
+            page.get(link.replace("status", "rig"))
+            assert {"Status", "Rig"} < set(texts(".navbar a"))
+            assert texts(".worker td")[0] == ODD_NAME and not texts("#odd")
+            assert texts("figcaption") == ["Memory by tier", "Spill traffic"]
+            assert not any(heights("polygon, polyline"))
+
+            held = [client.submit(vector, 16, pure=False) for _ in range(3)]
+            wait(held, timeout=60)
+            wait_until(lambda: texts(".worker td")[4:6] == ["16.00 MiB", "32.00 MiB"], 60)
+            wait_until(lambda: texts("figure b")[:3] == ["16.00 MiB", "32.00 MiB", "0 B"], 60)
+            wait_until(lambda: list(map(bool, heights("polyline"))) == [1, 0, 0, 0], 60)
+            assert all(heights("polygon")[:2])
+            assert not texts("#odd") and page.get_log("browser") == []
+        wait_until(lambda: texts("#rig-stale:not([hidden])"), 60)
+        assert texts(".worker td")
+
+
+def test_a_stock_scheduler_with_tls(commands, tmp_path, monkeypatch):
+    from distributed import Client, Worker
+
+    monkeypatch.chdir(tmp_path)
+    security, tls = write_tls_files(tmp_path)
+    flags = ["--host", "127.0.0.1", "--port", 0, "--dashboard-address", "127.0.0.1:0", *tls]
+    flags += ["--no-dashboard", "--scheduler-file", "s.json"]
+    stock = commands.start(sys.executable, "-m", "distributed.cli.dask_scheduler", *flags)
+    wait_until(lambda: status("s.json", *tls).stdout.endswith(": no workers\n"), 60)
+    joining = {"scheduler_file": "s.json", "security": security, "host": "127.0.0.1"}
+    with (
+        RigWorker(n_workers=1, gpus="none", name="ours", dashboard=False, **joining),
+        Client(scheduler_file="s.json", security=security) as client,
+    ):
+
+        async def start_theirs():
+            address = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
+            return await Worker(name="theirs", nthreads=1, **address, **joining)
+
+        theirs = client.sync(start_theirs)
+        whole, by_name = reported("--scheduler-file", "s.json", *tls)
+        assert [host["totals"]["workers"] for host in whole["hosts"]] == [2]
+        assert [by_name[name]["restarts"] for name in ("ours", "theirs")] == [0, None]
+        refused = status(theirs.address, *tls)
+        assert refused.exit_code == 1 and "not a worker's" in refused.stderr
+        client.sync(theirs.close)
+        assert "needs TLS; give --tls-ca-file" in status("s.json").stderr
+
+        check_the_view_of_a_remote_scheduler(client)
+
+        assert "dask_rig_" not in fetch(client.dashboard_link, "metrics")
+        for _ in range(2):
+            client.run_on_scheduler(monitor.dask_setup)
+        assert scraped(client.dashboard_link)("dask_rig_worker_restarts_total") == [0]
+        assert ">ours<" in fetch(client.dashboard_link, "rig")
+
+        command = [
+            *RIG,
+            "status",
+            "s.json",
+            "--watch",
+            "--interval",
+            "50ms",
+            "--timeout",
+            "60s",
+            *tls,
+        ]
+        as_lines = commands.start(*command, "--json")
+        assert "Restarts" in watched_in_a_terminal(
+            command, until=lambda text: text.count("ours") > 2
+        )
+        wait_until(lambda: as_lines.output.count('"version"') > 2, 60)
+    stock.kill()
+    assert as_lines.wait(60) == 1
+    updates = [json.loads(line) for line in as_lines.output.splitlines() if line.startswith("{")]
+    assert updates[0]["time"] < updates[1]["time"] and updates[0]["hosts"]
+    assert "has gone" in as_lines.output and "Traceback" not in as_lines.output
+
+
+def check_the_view_of_a_remote_scheduler(client):
+    from distributed import rpc
+    from distributed.deploy import Cluster
+
+    async def on_its_loop():
+        return monitor.cluster_html(remote)
+
+    remote = Cluster(loop=client.loop)
+    remote.scheduler_comm = rpc(client.scheduler.address, connection_args=client.connection_args)
+    remote.sync(remote._start)
+    with remote:
+        held = client.submit(bytes, 5 * MiB, workers=["ours"])
+        wait_until(lambda: "5.00 MiB on host" in monitor.cluster_html(remote), 60)
+        held.release()
+        wait_until(lambda: " 0 B on host" in remote.sync(on_its_loop), 60)
+
+
+def watched_in_a_terminal(command, until):
+    """What it drew before Ctrl-C, which must end it well."""
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    settings = {"stdout": theirs, "stderr": theirs, "env": {**os.environ, "TERM": "xterm"}}
+    process = subprocess.Popen(["env", "--default-signal=INT", *command], stdin=theirs, **settings)
+    drawn = []
+
+    def text():
+        while select.select([ours], [], [], 0)[0]:
+            drawn.append(os.read(ours, 65536))
+        return b"".join(drawn).decode(errors="replace")
+
+    try:
+        wait_until(lambda: until(text()), 60, text)
+        process.send_signal(signal.SIGINT)
+        wait_until(lambda: text() and process.poll() is not None, 60, text)
+        assert process.returncode == 0 and "\x1b[2K" in text()
+        return text()
+    finally:
+        process.kill()
+        process.wait(10)
+        os.close(ours)
+        os.close(theirs)
+
+
+def test_the_preload_serves_its_own_scheduler_alone(scheduler):
+    from distributed import LocalCluster
+
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
+    preloading = {"dashboard": False, "preload": ["dask_rig.monitor"]}
+    with LocalCluster(n_workers=0, scheduler_kwargs=preloading, **settings) as cluster:
+        assert scraped(cluster.dashboard_link)("dask_rig_gangs") == [0]
+        assert "no workers" in fetch(cluster.dashboard_link, "rig")
+        assert "dask_rig_" not in fetch(scheduler.dashboard_link, "metrics")
+    with pytest.raises(ValueError, match="is for a scheduler, not a Client"):
+        monitor.attach(scheduler)
+
+
+def test_bad_requests_get_one_clear_error(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "key.pem").touch()
+    for arguments, code, complaint in [
+        ([], 2, "no scheduler address"),
+        (["missing.json"], 2, "no scheduler has written its address to missing.json"),
+        (["tcp://127.0.0.1:1", "--scheduler-file", "s.json"], 2, "not both"),
+        (["http://127.0.0.1:8787/status"], 2, "is a dashboard"),
+        (["tcp://127.0.0.1:port"], 2, "bad scheduler address"),
+        (["--tls-key", "key.pem"], 2, "all three"),
+        (["--interval", "0"], 2, "a time above 0"),
+        ([f"127.0.0.1:{free_ports(1)}", "--timeout", "200ms"], 1, "could not reach a scheduler"),
+    ]:
+        done = status(*arguments)
+        assert (done.exit_code, done.stdout) == (code, ""), arguments
+        assert complaint in done.stderr and "Traceback" not in done.stderr
+
+
+def stock_worker(name, host, moved=0):
+    metrics = {"memory": 0, "managed_bytes": 9, "spilled_bytes": {"memory": 4, "disk": 2}}
+    metrics["rig_worker"] = {"moved": {"disk-write": moved}}
+    facts = {"status": "paused", "last_seen": 100, "nthreads": 1, "memory_limit": 0}
+    return {"name": name, "host": host, "metrics": metrics, **facts}
+
+
+def test_a_large_cluster_folds_into_its_hosts():
+    many = {str(n): stock_worker(f"w{n}\x1b", f"node{n // 10}") for n in range(300)}
+    many["1"]["last_seen"] = 0
+    whole = status_of("tcp://there", many)
+    assert whole["totals"]["stored"] == {"device": 0, "host": 1500, "disk": 600}
+    assert [host["name"] for host in whole["hosts"]] == [f"node{n}" for n in range(30)]
+    lines = terminal.lines_of(whole)
+    assert len(lines) == 333 and lines[4].startswith("  w0\\x1b")
+    assert lines[3].endswith("10 workers, 9 paused, 1 silent") and lines[5].endswith(" silent")
+    assert len(terminal.lines_of(whole, height=50)) == 33
+    assert terminal.lines_of(whole, height=10)[9:] == ["... and 24 more lines"]
+    html = pages.render("rig-table.html", whole, ["node2"], charts=True)
+    assert html.count('class="worker"') == 10 and html.count('href="?host=') == 30
+
+
+def test_traffic_survives_a_worker_leaving():
+    history = History()
+    for now, moved in [(0, {"a": 50, "b": 900}), (2, {"a": 150}), (4, {"a": 150, "c": 10})]:
+        history.record(now, {at: stock_worker(at, "", n)["metrics"] for at, n in moved.items()})
+    assert [sample.values["disk-write"] for sample in history.samples] == [0, 50, 5]
+
+
+def test_a_plan_in_a_notebook():
+    html = plan(load_machine("workstation"), n_workers=4, name=ODD_NAME)._repr_html_()
+    assert html.count("<tr>") == 5 and "RTX 4090" in html and "<b>Warning:</b> 4 workers" in html
+    assert "&lt;b id=" in html and "<b id=" not in html
