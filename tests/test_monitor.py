@@ -317,6 +317,8 @@ def test_the_preload_serves_its_own_scheduler_alone(scheduler):
     with LocalCluster(n_workers=0, scheduler_kwargs=preloading, **settings) as cluster:
         assert scraped(cluster.dashboard_link)("dask_rig_gangs") == [0]
         assert "no workers" in fetch(cluster.dashboard_link, "rig")
+        wrong_port = status(cluster.dashboard_link.split("/")[2], "--timeout", "100ms")
+        assert wrong_port.exit_code == 1 and "not the dashboard's port" in wrong_port.stderr
         assert "dask_rig_" not in fetch(scheduler.dashboard_link, "metrics")
     with pytest.raises(ValueError, match="is for a scheduler, not a Client"):
         monitor.attach(scheduler)

@@ -16,6 +16,8 @@ from dask_rig.launch import network
 from dask_rig.monitor.status import Status, status_of
 from dask_rig.options import Options
 
+_HANDSHAKE_SECONDS = 0.5
+
 
 async def statuses(
     given: str | None, options: Options, timeout: float
@@ -27,13 +29,15 @@ async def statuses(
     if options.scheduler_sni:
         arguments["server_hostname"] = options.scheduler_sni
     try:
-        comm = await connect(address, timeout=timeout, **arguments)
+        # distributed's limit leaves out the handshake, which a web server never answers.
+        async with asyncio.timeout(timeout + _HANDSHAKE_SECONDS):
+            comm = await connect(address, timeout=timeout, **arguments)
     except Exception as error:  # A port that speaks something else can raise nearly anything.
         cause = error.__cause__ or error
         reason = getattr(cause.__cause__, "real_error", None) or str(cause) or "no answer"
         raise RigError(
             f"could not reach a scheduler at {address} within {format_time(timeout)} ({reason}); "
-            "check the address and the TLS files, or raise --timeout"
+            "check the address (not the dashboard's port) and any TLS files, or raise --timeout"
         ) from error
     try:
         while True:
