@@ -41,3 +41,7 @@ def ignore_interrupted_heartbeats() -> None:
     logging.getLogger("distributed.worker").addFilter(
         lambda record: "during heartbeat" not in str(record.msg)
     )
+    # One that was still reading its GPU finds the connections closed, and raises.
+    logging.getLogger("tornado.application").addFilter(
+        lambda record: "Worker.heartbeat" not in record.getMessage()
+    )
