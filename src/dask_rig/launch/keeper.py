@@ -183,6 +183,7 @@ class _Vigil:
 
     def _check_memory(self) -> None:
         total, own = self._memory.poll()
+        self._board.children = max(0, self._memory.others - len(self._rank_keepers))
         if self._limit and total > self._limit:
             total, own = self._memory.poll(exactly=True)
         if not self._limit or total <= self._limit:

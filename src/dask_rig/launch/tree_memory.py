@@ -28,6 +28,8 @@ class TreeMemory:
         self._measured_at = 0.0
         self._measuring_took = 0.0
         self._measured_rss: dict[int, int] = {}
+        #: How many live processes the last poll found, besides the worker.
+        self.others = 0
 
     def follow(self, worker: int) -> None:
         self._worker = worker
@@ -39,6 +41,7 @@ class TreeMemory:
         rss = {pid: _rss(pid) for pid in self._discounts}
         if exactly or self._is_time_to_measure(rss):
             self._measure(rss)
+        self.others = sum(size > 0 for pid, size in rss.items() if pid != self._worker)
         total = sum(max(0, size - self._discounts[pid]) for pid, size in rss.items())
         return total, rss.get(self._worker, 0)
 
