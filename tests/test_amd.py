@@ -14,6 +14,7 @@ from support.kfd import GiB, HostTensors, amd_host
 from support.processes import wait_until
 
 from dask_rig import OptionError, gang, here, plan, probe
+from dask_rig.doctor import amd as doctor
 from dask_rig.machine import vendors
 from dask_rig.machine.description import describe, machine_from
 from dask_rig.monitor.routes import status_in
@@ -231,3 +232,21 @@ def test_a_cluster_in_a_slurm_job(tmp_path, monkeypatch):
         os.kill(pid, signal.SIGKILL)
         (event,) = wait_until(lambda: events(client, "worker-retired"))
         assert "GPU 3 is lost" in event["message"]
+
+
+def test_the_doctor_reads_the_driver_the_masks_and_the_use(probed):
+    machine = probed({}, {"memory": 4 * GiB}, {"memory": 3 * GiB}, **{ROCR: "0,1,2,7"})
+    checks = doctor.check_driver(machine), doctor.check_masks(machine)
+    driver, mask = (finding for check in checks for finding in check)
+    assert (driver.level, mask.level) == ("ok", "warning")
+    assert "ROCm stops at '7'" in mask.message
+    assert [(f.level, f.message) for f in doctor.check_use(plan(machine))] == [
+        ("warning", "others use 2.00 GiB of GPU 1's 4.00 GiB"),
+        ("problem", "others use 3.00 GiB of GPU 2's 3.00 GiB"),
+    ]
+
+
+def test_the_doctor_says_how_to_reach_amd_gpus_that_cannot_be_opened(probed):
+    (finding,) = doctor.check_driver(probed({"unopenable": True}))
+    assert finding.level == "problem"
+    assert "AMD" in finding.message and "render" in finding.mend

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import copy
+import dataclasses
 import logging
 import os
 import sys
@@ -145,15 +146,17 @@ def test_ec2_scales_by_whole_vms_keeps_the_data_and_replaces_a_lost_one(ec2, vms
 def test_auto_fills_gpu_vms_and_one_that_never_joins_is_reported_and_terminated(ec2, vms, tmp_path):
     vms.environ = simulated_host(tmp_path, "gpus", 3)
     types = {"worker_instance_type": "g5.12xlarge", "scheduler_instance_type": "t3.small"}
-    options = {"join_timeout": "20s", "scheduler_options": scheduler_options(), **types}
+    options = {"scheduler_options": scheduler_options(), **types}
     with EC2Cluster(n_workers=3, **options, **ec2.settings) as cluster, Client(cluster) as client:
         assert sorted(slot.gpus[0].index for slot in client.run(here).values()) == [0, 1, 2]
         assert ["--gpus=all" in vm.flags for vm in vms.values()] == [False, True]
 
         ec2.boots = False
+        # Only now, since a real boot on a busy host takes longer.
+        cluster._fleet._timing = dataclasses.replace(cluster._fleet._timing, join=2)
         cluster.scale(4)
         with pytest.raises(
-            LaunchError, match=r"the VM dask-\S+ did not join within 20.*\nThe end of its console"
+            LaunchError, match=r"the VM dask-\S+ did not join within 2.*\nThe end of its console"
         ):
             cluster.wait_for_workers(4, timeout=90)
         cluster.scale(3)

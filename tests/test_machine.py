@@ -77,6 +77,29 @@ def test_slurm_allocation(variables, memory, cpus):
     assert (limits.slurm_memory(environ), limits.slurm_cpus(environ)) == (memory, cpus)
 
 
+@pytest.mark.parametrize(
+    ("variables", "cpus", "memory"),
+    [
+        ({"PBS_JOBID": "7", "NCPUS": "1"}, {"PBS": 1}, {}),
+        ({"NCPUS": "1", "NSLOTS": "1"}, {}, {}),
+        ({"SGE_ROOT": "/sge", "NSLOTS": "1"}, {"SGE": 1}, {}),
+        ({"LSB_DJOB_NUMPROC": "1", "LSB_CG_MEMLIMIT": "0x40000000"}, {"LSF": 1}, {"LSF": GiB}),
+        ({"LSB_DJOB_NUMPROC": "many", "LSB_CG_MEMLIMIT": "much"}, {}, {}),
+        ({"_CONDOR_MACHINE_AD": "ad"}, {"HTCondor": 1}, {"HTCondor": GiB}),
+    ],
+)
+def test_other_queues_allocations(variables, cpus, memory, tmp_path, monkeypatch):
+    def of_queues(found):
+        return {name: n for name, n in found.items() if name not in ("cgroup", "rlimit")}
+
+    (tmp_path / "ad").write_text("TotalCpus = 64\nCpus = 1\nTotalMemory = 9000\nMemory = 1024\n")
+    monkeypatch.chdir(tmp_path)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    machine = probe()
+    assert (of_queues(machine.cpu_limits), of_queues(machine.memory_limits)) == (cpus, memory)
+
+
 def test_the_lowest_limit_of_this_process_counts(monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "900")
     assert probe().usable_memory == 900 * 2**20

@@ -9,7 +9,7 @@ import click
 
 from dask_rig import __version__
 
-_COMMANDS = ("worker", "run", "plan", "probe", "doctor")
+_COMMANDS = ("worker", "run", "plan", "probe", "status", "doctor")
 
 
 class _LazyGroup(click.Group):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from distributed import Scheduler, Security
+from distributed.core import Server
 
 from dask_rig.cloud import machines, shipping
 from dask_rig.deploy import keys, scheduler
@@ -169,7 +170,7 @@ def _refuse_impossible_without_gpus(options: Options) -> None:
 
 
 def _refuse_bad_settings(settings: Mapping[str, Any]) -> None:
-    valid = keywords_of(Scheduler.__mro__) | {"dashboard", "dashboard_address"}
+    valid = keywords_of([Scheduler, Server])
     for name in settings.keys() - valid:
         raise UnknownOptionError(
             f"unknown scheduler option {name!r}; did you mean {nearest(name, valid)!r}?"

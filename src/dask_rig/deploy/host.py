@@ -59,8 +59,6 @@ class RigWorker:
             self._make_nannies(self.scheduler_address)
 
     def _prepare(self, scheduler: Any, given: dict[str, Any]) -> None:
-        import dask.config
-
         address = getattr(scheduler, "scheduler_address", scheduler)
         if address is not scheduler and given.get("security") is None and not given.get("tls_cert"):
             given = {**given, "security": scheduler.security}
@@ -68,15 +66,6 @@ class RigWorker:
             given, self._defaults, self._check, machine=self._granted
         )
         options = self.options
-        if address and options.scheduler_file:
-            raise OptionError("give the scheduler's address or a scheduler_file, not both")
-        if not options.scheduler_file:
-            address = address or dask.config.get("scheduler-address", None)
-            if not isinstance(address, str) or not address:
-                raise OptionError(
-                    "no scheduler address; give one such as tcp://HOST:8786, or a "
-                    "scheduler_file, or set DASK_SCHEDULER_ADDRESS"
-                )
         if options.security is True:
             raise OptionError("security=True makes keys that no scheduler trusts; pass its own")
         if options.multiprocessing_method == "forkserver":
@@ -87,8 +76,7 @@ class RigWorker:
         for slot in self.rig_plan:
             network.refuse_unusable(slot)
         self.security = network.security_of(options)
-        if options.scheduler_file:
-            address = network.read_scheduler_file(options.scheduler_file)
+        address = network.named_scheduler(address, options)
         self.scheduler_address: str | None = address and network.full_scheduler_address(
             address, self.security, options
         )

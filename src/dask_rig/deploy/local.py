@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from dask.utils import format_bytes, parse_bytes, parse_timedelta
-from distributed import Adaptive, Scheduler, Status
+from distributed import Adaptive, Status
 from distributed.exceptions import WorkerStartTimeoutError
 
 from dask_rig import distributed_internals, monitor
@@ -94,7 +94,7 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
         try:
             super().__init__(  # type: ignore[no-untyped-call]
                 name=name,
-                scheduler={"cls": _monitored_scheduler, "options": scheduler},
+                scheduler={"cls": make_scheduler, "options": scheduler},
                 workers=dict(list(specs.items())[: len(self.rig_plan)]),
                 worker=next(iter(specs.values())),
                 loop=loop,
@@ -296,12 +296,6 @@ class LocalRigCluster(distributed_internals.ReconcilingCluster):
             self.reconcile_soon()
             return
         self.worker_spec.pop(name, None)
-
-
-def _monitored_scheduler(**options: Any) -> Scheduler:
-    scheduler = make_scheduler(**options)
-    monitor.attach(scheduler)
-    return scheduler
 
 
 def _spec(slot: Slot) -> dict[str, Any]:

@@ -43,7 +43,8 @@ def without_launcher_class(worker_class: Any) -> dict[str, Any]:
 def keywords_of(classes: Iterable[type]) -> set[str]:
     """What their constructors name."""
     constructors = filter(inspect.isfunction, (vars(cls).get("__init__") for cls in classes))
-    return {name for each in constructors for name in inspect.getfullargspec(each).args[1:]}
+    specs = map(inspect.getfullargspec, constructors)
+    return {name for spec in specs for name in (*spec.args[1:], *spec.kwonlyargs)}
 
 
 def refuse_near_misses(names: Iterable[str], stock_names: Collection[str]) -> None:

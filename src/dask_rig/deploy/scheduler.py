@@ -8,7 +8,7 @@ from distributed import Scheduler, Security
 from distributed.comm.addressing import parse_host_port
 from distributed.utils import get_ip_interface
 
-from dask_rig import distributed_internals
+from dask_rig import distributed_internals, monitor
 from dask_rig.deploy.keys import protocol_of
 from dask_rig.errors import LaunchError
 from dask_rig.options import Options
@@ -31,7 +31,9 @@ def scheduler_error(error: BaseException, port: int) -> LaunchError:
 
 def make_scheduler(**options: Any) -> Scheduler:
     with distributed_internals.servers_without_gpu_metrics():
-        return Scheduler(**options)
+        scheduler = Scheduler(**options)
+    monitor.attach(scheduler)
+    return scheduler
 
 
 def scheduler_options(options: Options, security: Security, dashboard: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dask_rig.doctor import devices, libraries, limits, nvidia, storage
+from dask_rig.doctor import amd, devices, libraries, limits, nvidia, storage
 from dask_rig.doctor.findings import Finding, problem, warning
 from dask_rig.errors import OptionError
 from dask_rig.machine import Machine, probe
@@ -82,6 +82,13 @@ def _checks(machine: Machine, options: Options, planned: Plan) -> dict[str, Chec
         "GPU use": functools.partial(nvidia.check_use, machine, planned),
         "libraries": functools.partial(libraries.check_installed, machine),
     }
+    if machine.vendor == "amd" or "AMD" in (machine.driver_problem or ""):
+        for_gpus = {
+            "driver": functools.partial(amd.check_driver, machine),
+            "mask": functools.partial(amd.check_masks, machine),
+            "GPUs": for_gpus["GPUs"],
+            "GPU use": functools.partial(amd.check_use, planned),
+        }
     return {
         **({} if options.gpus == "none" else for_gpus),
         "limits": functools.partial(limits.check_limits, machine, planned),

@@ -86,7 +86,7 @@ async def _try_one(cluster: LocalRigCluster, client: Client, slot: Slot, timeout
     if returned != data:
         mend = "stop using this host, and have its memory, disk and GPU tested"
         return problem(_CHECK, f"{who}: the data came back changed", mend)
-    route = "its GPU and scratch folder" if slot.gpus else "its scratch folder"
+    route = "its GPU and scratch folder" if slot.vendor == "nvidia" else "its scratch folder"
     who = f"the worker on {who}" if slot.gpus else who
     return ok(_CHECK, f"{who} passed {readable(len(data))} through {route}, unchanged")
 
@@ -104,7 +104,7 @@ def _failure_of(cluster: LocalRigCluster, slot: Slot) -> str | None:
 
 
 def _round_trip(data: bytes) -> bytes:
-    if here().gpus:
+    if here().vendor == "nvidia":  # Only a library can reach an AMD GPU.
         data = nvidia.through_gpu(data)
     file = Path(get_worker().local_directory, "trial")
     file.write_bytes(data)

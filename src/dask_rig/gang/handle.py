@@ -202,13 +202,6 @@ def _name_of(fn: Callable[..., Any], args: tuple[Any, ...]) -> str:
     return os.path.basename(args[0]) if fn is run_script else str(funcname(fn))
 
 
-def _parsed(name: str, parse: Callable[[Any], Any], value: Any) -> Any:
-    try:
-        return None if value is None else parse(value)
-    except ValueError as error:
-        raise OptionError(f"bad {name} {value!r}: {error}") from None
-
-
 def submit(
     client: Client,
     fn: Callable[..., Any],
@@ -238,11 +231,11 @@ def submit(
         "id": uuid.uuid4().hex,
         "name": _name_of(fn, args),
         "call": call,
-        "size": _parsed("size", values.whole_number(1, 10**6), size),
-        "retries": _parsed("retries", values.whole_number(0, 10**6), retries) or 0,
-        "wait": _parsed("wait", values.duration, wait) or 0,
+        "size": values.checked("size", values.whole_number(1, 10**6), size),
+        "retries": values.checked("retries", values.whole_number(0, 10**6), retries) or 0,
+        "wait": values.checked("wait", values.duration, wait) or 0,
     }
-    seconds = _parsed("timeout", values.duration, timeout)
+    seconds = values.checked("timeout", values.duration, timeout)
     enough = request["size"] or client.scheduler_info().get("n_workers")
     return Gang(
         client, request, None if data is None else _partitions(client, data, enough), seconds

@@ -21,6 +21,7 @@ from dask_rig.options.declarations import UCX_TRANSPORTS
 from dask_rig.planning import Slot
 from dask_rig.worker.ucx import start_ucx
 
+_HANDSHAKE_SECONDS = 2.0
 TLS_ROLES = ("client", "scheduler", "worker")
 
 
@@ -44,8 +45,8 @@ def security_of(options: Options) -> Security:
     return security
 
 
-def connection_args(security: Security, options: Options) -> dict[str, Any]:
-    arguments: dict[str, Any] = security.get_connection_args("worker")
+def connection_args(security: Security, options: Options, role: str = "worker") -> dict[str, Any]:
+    arguments: dict[str, Any] = security.get_connection_args(role)
     if options.scheduler_sni:
         arguments["server_hostname"] = options.scheduler_sni
     return arguments
@@ -117,20 +118,57 @@ async def wait_for_scheduler_file(path: str, options: Options) -> str:
     )
 
 
-async def wait_for_scheduler(address: str, security: Security, options: Options) -> None:
-    default = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-    timeout = options.death_timeout or default
+def named_scheduler(given: str | None, options: Options) -> str | None:
+    """From the argument, the scheduler file or Dask's config. None if the file is yet to come."""
+    if given and options.scheduler_file:
+        raise OptionError("give the scheduler's address or a scheduler_file, not both")
+    if options.scheduler_file:
+        return read_scheduler_file(options.scheduler_file)
+    address = given or dask.config.get("scheduler-address", None)
+    if not isinstance(address, str) or not address:
+        raise OptionError(
+            "no scheduler address; give one such as tcp://HOST:8786, or a scheduler_file, or set "
+            "DASK_SCHEDULER_ADDRESS"
+        )
+    if address.startswith(("http://", "https://")):
+        raise OptionError(
+            f"{address} is a dashboard; give the scheduler's tcp:// or tls:// address"
+        )
+    return address
+
+
+def running_scheduler(given: str | None, options: Options, security: Security) -> str:
+    """The full address, for a command that does not wait for a scheduler file."""
+    if (address := named_scheduler(given, options)) is None:
+        raise OptionError(
+            f"no scheduler has written its address to {options.scheduler_file}; check the path, "
+            "and that the scheduler is running"
+        )
+    return full_scheduler_address(address, security, options)
+
+
+async def reach_scheduler(
+    address: str, arguments: dict[str, Any], timeout: float, setting: str
+) -> Any:
+    """An open connection. `setting` is what the user would raise for more time."""
     try:
-        comm = await connect(address, timeout=timeout, **connection_args(security, options))
-    except (OSError, TimeoutError) as error:
+        # distributed's limit leaves out the handshake, which a web server never answers.
+        async with asyncio.timeout(timeout + _HANDSHAKE_SECONDS):
+            return await connect(address, timeout=timeout, **arguments)
+    except Exception as error:  # A port that speaks something else can raise nearly anything.
         cause = error.__cause__ or error
         reason = getattr(cause.__cause__, "real_error", None) or str(cause) or "no answer"
-        reason = re.sub(r"^in <.*?>: ", "", str(reason))
         raise LaunchError(
-            f"could not reach a scheduler at {address} within {format_time(timeout)} ({reason}); "
-            "check the address, or raise death_timeout"
+            f"could not reach a scheduler at {address} within {format_time(timeout)} "
+            f"({re.sub(r'^in <.*?>: ', '', str(reason))}); check the address (not the "
+            f"dashboard's port) and any TLS files, or raise {setting}"
         ) from error
-    await comm.close()
+
+
+async def wait_for_scheduler(address: str, security: Security, options: Options) -> None:
+    default = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    arguments, timeout = connection_args(security, options), options.death_timeout or default
+    await (await reach_scheduler(address, arguments, timeout, "death_timeout")).close()
 
 
 def listening_arguments(slot: Slot, scheduler_address: str) -> dict[str, Any]:

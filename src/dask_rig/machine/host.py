@@ -16,11 +16,11 @@ def probe(root: str | os.PathLike[str] = "/") -> Machine:
     root = Path(root).absolute()
     cpus = tuple(sorted(os.sched_getaffinity(0)))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    cpu_limits = {"cgroup": limits.cgroup_cpus(root), "Slurm": limits.slurm_cpus(os.environ)}
+    cpu_limits = {"cgroup": limits.cgroup_cpus(root), **limits.batch_cpus(os.environ)}
     memory_limits = {
         "cgroup": limits.cgroup_memory(root),
         "rlimit": limits.rlimit_memory(),
-        "Slurm": limits.slurm_memory(os.environ),
+        **limits.batch_memory(os.environ),
     }
     found = vendors.find_gpus(root)
     is_amd = any(gpu.vendor == "amd" for gpu in found.gpus)

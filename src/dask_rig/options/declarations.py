@@ -40,8 +40,8 @@ class Options:
     # Which workers
     gpus: GpuChoice | None = option(
         values.gpu_choice,
-        "Which GPUs to use, in order: nvidia-smi indices (0-3,6), UUIDs, all or none. "
-        "Default: those visible, or CPU workers if there are none.",
+        "Which GPUs to use, in order: indices as nvidia-smi or ROCm counts (0-3,6), UUIDs, all or "
+        "none. Default: those visible, or CPU workers if there are none.",
         metavar="LIST",
         per_worker=True,
     )

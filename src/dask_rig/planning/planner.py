@@ -7,6 +7,7 @@ from typing import Any
 
 from dask_rig.errors import OptionError
 from dask_rig.machine import Gpu, Machine, amd_masks
+from dask_rig.machine.limits import within_totals
 from dask_rig.options import DECLARATIONS, Options
 from dask_rig.options.resolve import from_keywords
 from dask_rig.options.values import MAX_WORKERS
@@ -29,7 +30,7 @@ def plan(
     A `scalable` plan may have no workers, and lists spare slots to grow into.
     """
     options = from_keywords(options, keywords)
-    remarks = Remarks()
+    machine, remarks = within_totals(machine, options), Remarks()
     devices = Devices(machine, options)
     seating = seat_workers(devices, options, remarks)
     starting = len(seating.seats)

@@ -4,12 +4,11 @@ import asyncio
 from typing import Any
 
 import click
-import dask.config
 
 from dask_rig.cli.flags import given_flags, worker_flags
 from dask_rig.cli.reporting import plain_reports
-from dask_rig.errors import LaunchError, OptionError
-from dask_rig.options import DECLARATIONS, Options, resolve
+from dask_rig.errors import LaunchError
+from dask_rig.options import DECLARATIONS, resolve
 from dask_rig.options.conflicts import TLS_FILES
 
 _ANSWER_SECONDS = 60
@@ -29,7 +28,7 @@ def main(scheduler: str | None, **flags: Any) -> None:
     with plain_reports():
         options = resolve(given_flags(flags))
         security = network.security_of(options)
-        address = network.full_scheduler_address(_address(scheduler, options), security, options)
+        address = network.running_scheduler(scheduler, options, security)
 
         async def ask() -> dict[str, Any]:
             await network.wait_for_scheduler(address, security, options)
@@ -42,18 +41,3 @@ def main(scheduler: str | None, **flags: Any) -> None:
             raise LaunchError(
                 f"the cluster at {address} did not answer in {_ANSWER_SECONDS} s; see its logs"
             ) from None
-
-
-def _address(given: str | None, options: Options) -> str:
-    from dask_rig.launch.network import read_scheduler_file
-
-    if options.scheduler_file and not given:
-        if address := read_scheduler_file(options.scheduler_file):
-            return address
-        raise OptionError(f"{options.scheduler_file} holds no scheduler's address; check the path")
-    if address := given or dask.config.get("scheduler-address", None):
-        return str(address)
-    raise OptionError(
-        "no scheduler was named; give its address or --scheduler-file, or set "
-        "DASK_SCHEDULER_ADDRESS"
-    )

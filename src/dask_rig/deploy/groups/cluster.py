@@ -14,7 +14,7 @@ from distributed import Adaptive, Status
 from distributed.exceptions import WorkerStartTimeoutError
 from distributed.utils import NoOpAwaitable
 
-from dask_rig import distributed_internals
+from dask_rig import distributed_internals, monitor
 from dask_rig.deploy.groups.adaptive import GroupAdaptive
 from dask_rig.deploy.groups.backend import Backend
 from dask_rig.deploy.groups.fleet import Fleet, Timing
@@ -154,6 +154,9 @@ class GroupCluster(distributed_internals.ReconcilingCluster):
     @property
     def dashboard_link(self) -> str:
         return link_to_dashboard(super().dashboard_link, self._dashboard_address)
+
+    def _repr_html_(self, cluster_status: Any = None) -> str:
+        return monitor.cluster_html(self)
 
     def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
         """Raises the reason if a group fails to start, rather than waiting for it."""
