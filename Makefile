@@ -8,17 +8,24 @@ TORCH := torch==2.13.0
 # Optional packages that Dask loads if it finds them, so both sides of a benchmark need them.
 ALSO_IN_OURS := bokeh lz4 numba-cuda prometheus-client
 
-.PHONY: demo test test-oldest lint docs bench soak
+# What leans most on distributed's private names, or on its scheduling.
+ON_OLDEST := $(addprefix tests/test_,$(addsuffix .py,distributed_internals cluster draining \
+	restarts spilling_workers gang monitor ssh))
+
+.PHONY: demo test test-docs test-oldest lint docs bench soak
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 3 $(TEST_FLAGS)
+
+test-docs: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 $(TEST_FLAGS) tests/docs
 
 # distributed-ucxx pins the oldest distributed that we support, so this covers both.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest -n 2 --override-ini norecursedirs=gpusim
+	$(OLDEST)/bin/python -m pytest -n 2 $(TEST_FLAGS) tests/ucx $(ON_OLDEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -34,6 +41,9 @@ bench: $(VENV)/.dev $(PEER)/.ready
 	$(BIN)/python benchmarks/spilling.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
 	$(BIN)/python benchmarks/training.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
 	$(BIN)/python benchmarks/watching.py
+	$(BIN)/python benchmarks/filling.py
+	$(BIN)/python benchmarks/scaling.py
+	tests/gpusim/gpusim run one -- $(BIN)/python benchmarks/status.py
 
 soak: $(VENV)/.dev
 	tests/gpusim/gpusim run two -- $(BIN)/python tests/chaos.py --faults 250 --seed $(or $(SEED),1)
@@ -45,6 +55,8 @@ $(VENV)/.base: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.base dropin/pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[test,lint]' --editable dropin $(TORCH)
+	@# Only the schema of its CRD is wanted, so it stays off the import path.
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/share/dask-kubernetes dask-kubernetes
 	touch $@
 
 $(OLDEST)/.ready: pyproject.toml

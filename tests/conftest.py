@@ -59,6 +59,30 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a real NVIDIA GPU")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail any test that skips, but for real-GPU tests"
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.option.no_skips and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"only real-GPU tests may skip: {report.longrepr}",
+        )
+    return report
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A GPU host need not have what the other tests import."""
+    if config.option.markexpr == "gpu" and collection_path.name.startswith("test_"):
+        return collection_path.parent.name != "gpu" or None
+    return None
+
+
 @pytest.fixture(autouse=True)
 def no_process_is_left(tmp_path):
     def ours():
