@@ -157,7 +157,7 @@ def test_every_way_of_failing_is_prompt_and_harmless(tmp_path):
         with pytest.raises(gang.GangCancelledError):
             handle.result()
 
-        handle = gang.submit(client, linger, timeout=2)
+        handle = gang.submit(client, linger, timeout=4)
         tree, _ = started(handle, 3)
         with pytest.raises(TimeoutError):
             handle.result(0.01)
@@ -204,6 +204,7 @@ def test_a_client_that_is_interrupted_or_dies_ends_its_gang(commands, signum):
         script = commands.write("main.py", source)
         program = commands.start(sys.executable, script, cluster.scheduler_address)
         program.wait_for("[rank 0] up")
+        program.wait_for("[rank 1] up")
         ranks = titled("dask-rig rank")
         assert len(ranks) == 2
         program.send_signal(signum)

@@ -132,7 +132,9 @@ class _RankProcess:
     def _memory_limit(self) -> int | None:
         if not (limit := self._worker.memory_manager.memory_limit):
             return None
-        left = limit * _MEMORY_FRACTION - self._worker.monitor.get_process_memory()
+        # The tree's figure may still include the ranks that have just ended.
+        used = min(self._worker.monitor.get_process_memory(), psutil.Process().memory_info().rss)
+        left = limit * _MEMORY_FRACTION - used
         return max(1, int(left / self._count))
 
     async def stop(self) -> None:

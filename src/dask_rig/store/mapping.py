@@ -25,6 +25,8 @@ from dask_rig.store.tiers import RETRY_SECONDS, Limits, Tiers
 
 logger = logging.getLogger("dask_rig.store")
 
+_CLOSING_SECONDS = 1.0
+
 #: What `store[key]` gives instead of loading, while a transfer is being answered.
 substitutes: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
     "substitutes", default=None
@@ -106,7 +108,10 @@ class Store(MutableMapping[Hashable, Any]):
             del self[key]
 
     def close(self) -> None:
+        """Gives its thread a moment to finish, so that the folder can then be removed."""
         self._chores.put(None)
+        if self._thread is not None:
+            self._thread.join(_CLOSING_SECONDS)
 
     def _record_of(self, key: Hashable, value: Any) -> _Record:
         value, size = value if isinstance(value, Sized) else (value, None)

@@ -55,6 +55,10 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         self.metrics["rig"] = lambda _: self._rig_store.usage()
         connect_store(self._rig_store)
 
+    def stop(self) -> None:
+        self._rig_store.close()
+        super().stop()
+
     def _is_above_memory_target(self) -> bool:
         manager = self.memory_manager
         fraction = manager.memory_target_fraction or manager.memory_spill_fraction
