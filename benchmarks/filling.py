@@ -1,6 +1,7 @@
 """Pure-Python tasks on one host, started as a cloud VM starts it: one worker, or `auto`."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -19,7 +20,7 @@ def count_primes(below):
 
 def seconds_with(cls, options, workers):
     settings = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(**settings) as cluster, Client(cluster) as client:
+    with LocalCluster(silence_logs=logging.ERROR, **settings) as cluster, Client(cluster) as client:
         spec = json.dumps({"cls": cls, "opts": {"host": "127.0.0.1", **options}})
         command = [sys.executable, "-m", "distributed.cli.dask_spec", cluster.scheduler_address]
         with subprocess.Popen([*command, "--spec", spec], stderr=subprocess.DEVNULL) as host:
