@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import subprocess
+import sys
 
 import pytest
 from support.labs import need, simulated_host, uuid_on
@@ -119,10 +121,20 @@ def test_which_processes_are_tasks():
         {"SLURM_JOB_ID": "9", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"},  # A batch script.
         step | {"SLURM_STEP_NUM_TASKS": "1"},
         step | {"SLURM_STEP_ID": "4294967290"},
-        step | {"SLURM_PTY_PORT": "1"},
         step | {"_DASK_RIG_IN_ALLOCATION": "1"},
     ):
         assert this_task(alone) is None
+
+    # A shell under --pty is alone, and the tasks of an srun typed into it are not.
+    source = "import os, sys; from dask_rig.deploy.allocation.tasks import this_task; "
+    command = [sys.executable, "-c", source + "print(this_task(os.environ) is None)"]
+    settings = {"env": os.environ | step | {"SLURM_PTY_PORT": "1"}, "capture_output": True}
+    ours, terminal = os.openpty()
+    said = [
+        subprocess.run(command, stdin=f, **settings).stdout for f in (terminal, subprocess.PIPE)
+    ]
+    os.close(ours), os.close(terminal)
+    assert said == [b"True\n", b"False\n"]
 
 
 def offer(gpus, cpus, node="a", node_cores=math.inf):

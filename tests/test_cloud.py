@@ -5,6 +5,7 @@ import base64
 import copy
 import dataclasses
 import logging
+import multiprocessing
 import os
 import sys
 import time
@@ -65,7 +66,8 @@ def ec2(vms, monkeypatch):
         reply = await client.describe_instance_attribute(InstanceId=id, Attribute="userData")
         if account.boots:
             vms.boot(id, base64.b64decode(reply["UserData"]["Value"]).decode())
-        return "127.0.0.1", None
+        vm.instance["PrivateIpAddress"] = "127.0.0.1"
+        return account.public_address, None
 
     async def destroy_and_power_off(vm):
         await destroy(vm)
@@ -87,6 +89,7 @@ def ec2(vms, monkeypatch):
     settings = {"region": "us-east-1", "vpc": vpc, "subnet_id": subnet, "security_groups": [group]}
     settings.update(ami="ami-12c6146b", use_private_ip=True, docker_image=IMAGE)
     account = SimpleNamespace(api=api, instances=instances, settings=settings, boots=True)
+    account.public_address = "127.0.0.1"
     yield account
     server.stop()
 
@@ -95,7 +98,7 @@ def test_ec2_scales_by_whole_vms_keeps_the_data_and_replaces_a_lost_one(ec2, vms
     def found():
         return os.environ["ODD"], os.environ["OWN"], dask_rig.__file__, here().nthreads
 
-    config = copy.deepcopy(dask.config.config)
+    config, ec2.public_address = copy.deepcopy(dask.config.config), "localhost"
     options = {"env_vars": {"ODD": AWKWARD}, "env": {"OWN": AWKWARD}, "nthreads": 3}
     options["extra_bootstrap"] = [f"echo {AWKWARD}"]
     cluster = EC2Cluster(
@@ -107,7 +110,12 @@ def test_ec2_scales_by_whole_vms_keeps_the_data_and_replaces_a_lost_one(ec2, vms
     )
     assert dask.config.config == config
     with cluster, Client(cluster) as client:
-        assert cluster.scheduler_address.startswith("tls://")
+        assert cluster.scheduler_address.startswith("tls://localhost:")
+        dialled = client.run(lambda dask_worker: dask_worker.scheduler.address).values()
+        assert all(address.startswith("tls://127.0.0.1:") for address in dialled)
+        child = multiprocessing.get_context("fork").Process(daemon=True)
+        child.start(), child.join(30)
+        assert child.exitcode == 0
         assert (len(workers(client)), len(ec2.instances())) == (2, 2)
         for odd, own, source, nthreads in on_each(client, found).values():
             assert (odd, own, nthreads) == (AWKWARD, AWKWARD, 3)
@@ -191,6 +199,10 @@ def test_options_are_checked_before_any_vm_is_paid_for(ec2):
         ({"instance_typ": "t3.small"}, "did you mean 'instance_type'"),
         ({"workers_per_gpu": 2}, "choose a GPU type"),
         ({"workers_per_vm": 4, "worker_port": "9000:9001"}, "too few ports"),
+        (
+            {"instance_type": "g5.12xlarge", "workers_per_vm": 4, "worker_port": "9000:9001"},
+            "too few ports",
+        ),
         ({"memory_limit": 8}, "add a unit"),
         ({"worker_kwargs": {"plugins": (x for x in ())}}, "cannot be sent"),
         ({"scheduler_options": {"idle_timout": "1h"}}, "did you mean 'idle_timeout'"),

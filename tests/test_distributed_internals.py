@@ -63,7 +63,7 @@ def test_a_task_is_recognised_on_its_way_to_the_executor():
 
 
 def test_no_other_module_imports_a_private_name():
-    private = re.compile(r"(distributed|dask)(\.\w+)*(\._\w| import .*\b_\w)|diagnostics")
+    private = re.compile(r"(distributed|dask)(\.\w+)*(\._\w| import .*\b_\w)|\bdiagnostics\b")
     package = Path(dask_rig.__file__).parent
     users = [path.name for path in package.rglob("*.py") if private.search(path.read_text())]
     assert users == ["distributed_internals.py"]

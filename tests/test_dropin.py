@@ -233,7 +233,7 @@ def test_the_commands_refuse_bad_input(commands, tmp_path):
     cases = [
         (WORKER, 2, "GPUs were asked for"),
         ([*CUDA, "worker", "--rmm-pol-size", "1GB"], 2, "did you mean --rmm-pool-size"),
-        ([*CUDA, "config"], 2, "no scheduler was named"),
+        ([*CUDA, "config"], 2, "no scheduler address; give one"),
         ([*CUDA, "config", nowhere], 1, "could not reach a scheduler"),
     ]
     started = [commands.start(*command, env=env) for command, *_ in cases]

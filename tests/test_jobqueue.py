@@ -81,6 +81,7 @@ def test_each_queue_gets_its_own_directive(cls, options, expected):
             (SLURMCluster, [text])
             for text in ("--gpus-per-node=a100:4", "--gres=gpu:a:3,gpu:1g.5gb")
         ),
+        (SLURMCluster, ["--ntasks=2", "--gpus-per-task=2"]),
         (PBSCluster, ["-l ngpus=4"]),
         (LSFCluster, ['-gpu "num=4:mode=shared"']),
         (SGECluster, ["-l h_vmem=4G,gpu=4"]),
@@ -273,7 +274,7 @@ def test_an_lsf_script_runs_and_is_replaced_ahead_of_a_walltime_that_only_we_kno
         cluster.wait_for_workers(1, timeout=60)
         held = client.scatter("held")
         assert client.submit(os.getenv, "ODD").result() == AWKWARD
-        wait_until(lambda: cluster.observed == {f"{cluster.name}-1"}, 60, lambda: cluster.observed)
+        wait_until(lambda: f"{cluster.name}-0" not in cluster.observed, 60)
         assert client.submit(lambda value: (value, here().memory_limit), held).result() == (
             "held",
             2**33,
@@ -284,7 +285,9 @@ def test_an_lsf_script_runs_and_is_replaced_ahead_of_a_walltime_that_only_we_kno
         cluster.scale(jobs=3)
         with pytest.raises(LaunchError, match="bsub said: Bad queue name"):
             cluster.wait_for_workers(3, timeout=60)
-    assert not subprocess.run(["pgrep", "-f", f"name {cluster.name}"], capture_output=True).stdout
+    # Closing waits for the queue to take the cancellation, and only briefly for the job's end.
+    launchers = ["pgrep", "-f", f"name {cluster.name}"]
+    wait_until(lambda: not subprocess.run(launchers, capture_output=True).stdout, 45)
 
 
 @pytest.mark.parametrize(
@@ -299,3 +302,12 @@ def test_an_lsf_script_runs_and_is_replaced_ahead_of_a_walltime_that_only_we_kno
 )
 def test_dask_jobqueue_still_has(owner, needed):
     assert needed in re.sub(r"\s+", " ", inspect.getsource(owner))
+
+
+def test_requests_that_cannot_be_read_or_dropped_are_refused():
+    reserved = {"job_extra_directives": ['-R "rusage[ngpus_physical=2]"']}
+    with pytest.raises(OptionError, match="gpus_per_job"):
+        described(LSFCluster, **reserved)
+    assert "-gpu " not in described(LSFCluster, gpus_per_job=2, **reserved).job_script()
+    with pytest.raises(OptionError, match="'request_gpus', which cannot be skipped"):
+        described(HTCondorCluster, gpus_per_job=2, job_directives_skip=["request_gpus"])

@@ -329,7 +329,7 @@ def test_bad_requests_get_one_clear_error(tmp_path, monkeypatch):
     (tmp_path / "key.pem").touch()
     for arguments, code, complaint in [
         ([], 2, "no scheduler address"),
-        (["missing.json"], 2, "no scheduler has written its address to missing.json"),
+        (["missing.json"], 2, "missing.json; check the path, and that the scheduler is running"),
         (["tcp://127.0.0.1:1", "--scheduler-file", "s.json"], 2, "not both"),
         (["http://127.0.0.1:8787/status"], 2, "is a dashboard"),
         (["tcp://127.0.0.1:port"], 2, "bad scheduler address"),

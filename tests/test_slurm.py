@@ -183,7 +183,15 @@ def test_adapting_is_stable_between_multiples_and_follows_the_load(slurm):
         busy = client.map(lambda _: time.sleep(0.2), range(2000))
         wait_count(client, 4)
         assert len(slurm.jobs("all")) == 3
-        del busy, held
+        # One long task on each job would fit on one job, and is not moved there.
+        last = [
+            client.submit(time.sleep, 4, workers=[name], pure=False, priority=9)
+            for name in workers(client)
+            if name.endswith("-0")
+        ]
+        del busy
+        assert len(wait(last, timeout=60).done) == 2
+        del last, held
         slurm.wait_states()
 
 

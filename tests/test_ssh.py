@@ -221,8 +221,9 @@ def test_hosts_as_people_write_them(tmp_path):
         ("b", {"username": "you"}),
     ]
     assert parse_hosts({"a": {"gpus": [1]}, "b": None})[0].overrides == {"gpus": [1]}
-    text = "version=1\n# it's ours\n\na slots=4\nb, c  gpus = 0,1 env=A=1 env='B=x #y'  # two\n"
-    shared = {"gpus": "0,1", "env": ["A=1", "B=x #y"]}
+    text = "version=1\n# it's ours\n\na slots=4 # Al's\n"
+    text += """b, c  gpus = 0,1 env=A=1 env='B = x #y'  # the "old" two\n"""
+    shared = {"gpus": "0,1", "env": ["A=1", "B = x #y"]}
     for encoding, ending in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]:
         (tmp_path / "hosts").write_text(text, encoding, newline=ending)
         assert read_hostfile(tmp_path / "hosts") == [

@@ -18,6 +18,7 @@ from dask_rig.errors import RigError, nearest
 from dask_rig.options.command_line import PACKED_FLAG, unpack
 
 _INTERRUPT_SECONDS = 2.0
+_REPORT_ATTEMPTS = 3
 
 
 @click.command(name="worker", context_settings={"ignore_unknown_options": True})
@@ -94,8 +95,11 @@ async def _serve(workers: RigWorker, managed: bool) -> None:
         logger.info("all workers have joined %s", workers.scheduler_address)
         if managed:
             address, name = str(workers.scheduler_address), workers.options.name
-            with contextlib.suppress(OSError):  # Then the workers are leaving too.
-                await report_ready(address, workers.security, name, workers.slots)
+            # Without this the cluster would end us for not having joined.
+            for _ in range(_REPORT_ATTEMPTS):
+                with contextlib.suppress(OSError):
+                    await report_ready(address, workers.security, name, workers.slots)
+                    break
         await workers.finished()
 
     try:

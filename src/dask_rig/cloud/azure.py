@@ -69,5 +69,5 @@ class AzureVMCluster(CloudCluster, dask_cloudprovider.azure.azurevm.AzureVMClust
         """Azure keeps a VM's console only if asked to."""
         configured = dask.config.get("cloudprovider.azure.azurevm.extra_vm_options", None)
         extra = stock.get("extra_vm_options") or configured or {}
-        diagnostics = {"diagnostics_profile": {"boot_diagnostics": {"enabled": True}}}
-        return {**stock, "extra_vm_options": {**diagnostics, **extra}}
+        console = {"diagnostics_profile": {"boot_diagnostics": {"enabled": True}}}
+        return {**stock, "extra_vm_options": {**console, **extra}}

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Mapping
@@ -110,6 +111,7 @@ class CloudCluster(GroupCluster):
         if self._vendor_of(self.worker_options):
             # Rather an error than CPU workers on a GPU that is being paid for.
             written.setdefault("gpus", "all")
+            _refuse_impossible_with_gpus(self.rig_options)
         else:
             _refuse_impossible_without_gpus(self.rig_options)
         self._parcel = shipping.make_parcel(written)
@@ -135,8 +137,9 @@ class CloudCluster(GroupCluster):
         )
 
     def _make_vm(self, name: str) -> Any:
-        # GCP's class keeps the private address apart; the others' is private already.
-        private = getattr(self.scheduler, "internal_ip", None)
+        # Firewalls let the VMs reach each other by these alone. Azure's `address` is private.
+        on_ec2 = (getattr(self.scheduler, "instance", None) or {}).get("PrivateIpAddress")
+        private = on_ec2 or getattr(self.scheduler, "internal_ip", None)
         address = f"{self.protocol}://{private}:{self.scheduler.port}"
         address = address if private else self.scheduler.address
         vm = self.worker_class(address, **self.worker_options)
@@ -157,6 +160,14 @@ def _known_shape(options: Options) -> Shape | None:
     """Otherwise the first VM to join shows it."""
     count = len(options.workers or ()) or options.n_workers or 0
     return Shape(count + options.cpu_workers, 0, 0) if count > 0 else None
+
+
+def _refuse_impossible_with_gpus(options: Options) -> None:
+    """Only where the options say nothing that depends on the VM's own GPUs."""
+    count = options.n_workers or 1
+    is_choosy = options.workers or options.CUDA_VISIBLE_DEVICES or wants_gpus(options)
+    if count > 0 and not is_choosy:
+        plan(imagined_machine(2**10, 2**50, count), options)
 
 
 def _refuse_impossible_without_gpus(options: Options) -> None:
@@ -190,5 +201,7 @@ def _close_at_exit() -> None:
                 cluster.close()
 
 
+# A forked child runs the hook too, and has no loop to close its parent's clusters on.
+os.register_at_fork(after_in_child=_open.clear)
 # By the time of `atexit`, thread pools refuse work, and the providers' calls need them.
 threading._register_atexit(_close_at_exit)  # type: ignore[attr-defined]

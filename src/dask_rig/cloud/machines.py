@@ -68,8 +68,11 @@ class Machines(Backend):
             raise LaunchError(f"no answer within {format_time(_PROVIDER_SECONDS)}") from None
 
     async def stop(self, names: Collection[str]) -> None:
-        vms = [self._vms.pop(name) for name in names if name in self._vms]
-        endings = (destroy(self._provider, vm) for vm in vms)
+        async def end(name: str) -> None:
+            await destroy(self._provider, self._vms[name])
+            self._vms.pop(name, None)
+
+        endings = (end(name) for name in names if name in self._vms)
         if errors := list(filter(None, await asyncio.gather(*endings, return_exceptions=True))):
             raise LaunchError("; ".join(map(str, errors)))
 

@@ -85,6 +85,10 @@ class Arguments:
                 return job_cls("tcp://scheduler", name="job", **{**self.for_job, "processes": 1})
         except (ValueError, TypeError, OSError) as error:
             raise OptionError(str(error)) from None
+        except KeyError as error:  # HTCondor's are deleted by name.
+            raise OptionError(
+                f"job_directives_skip names {error}, which cannot be skipped; leave it out"
+            ) from None
 
 
 def _words(entry: str) -> list[str]:

@@ -344,7 +344,7 @@ def worker_overrides(value: Any) -> tuple[dict[str, Any], ...]:
             value = json.loads(value)
         except ValueError:
             raise ValueError(f"{example} (as text, it must be JSON)") from None
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and any(isinstance(entry, Mapping) for entry in value.values()):
         value = [_from_spec(key, entry) for key, entry in value.items()]
     if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):
         raise ValueError(example)

@@ -16,6 +16,8 @@ HOSTFILE_VERSION = 1
 _ADDRESS = re.compile(
     r"(?:(?P<user>\S+)@)?(?:\[(?P<v6>[\w:.%]+)\]|(?P<name>\w[\w.-]*))(?::(?P<port>\d+))?", re.ASCII
 )
+# Quoted text, which stays; a comment; or an equals sign with spaces around it.
+_LOOSE = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*")|(?:^|\s)#.*|(?<=\w)\s+(=)\s*""")
 # MPI's host files count cores and DeepSpeed's count GPUs, and a host knows both itself.
 _IGNORED = ("slots", "max_slots", "max-slots")
 
@@ -97,10 +99,10 @@ def read_hostfile(path: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
 
 def _parse_line(line: str) -> list[dict[str, Any]]:
-    line = re.sub(r"(^|\s)#[^'\"]*$|^\s*#.*", "", line.replace("\N{NO-BREAK SPACE}", " "))
+    line = _LOOSE.sub(lambda m: m[1] or m[2] or "", line.replace("\N{NO-BREAK SPACE}", " "))
     names: list[str] = []
     overrides: dict[str, Any] = {}
-    for word in shlex.split(re.sub(r"(?<=\w)\s+=\s*", "=", line)):
+    for word in shlex.split(line):
         name, equals, value = word.partition("=")
         if not equals and not overrides:
             names += filter(None, word.split(","))

@@ -55,8 +55,10 @@ def this_task(environ: Mapping[str, str]) -> Task | None:
         if min(number(rank), number(size), number(local_size)) >= 0:
             alone = number(local_size) == number(size)
             return task(rank, size, _MPI_IDENTITY, socket.gethostname(), alone)
-    # Under --pty only the first task has a terminal, and runs what the user types.
-    if not 0 <= number("SLURM_STEP_ID") < _SPECIAL_STEPS or "SLURM_PTY_PORT" in environ:
+    # Under --pty only the first task has a terminal, and runs what the user types. Tasks that
+    # are started from that shell inherit the variable, but not the terminal.
+    is_typed = "SLURM_PTY_PORT" in environ and (os.isatty(0) or os.isatty(2))
+    if is_typed or not 0 <= number("SLURM_STEP_ID") < _SPECIAL_STEPS:
         return None
     node = environ.get("SLURMD_NODENAME") or socket.gethostname()
     alone = number("SLURM_STEP_NUM_NODES") == 1

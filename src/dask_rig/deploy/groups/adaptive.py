@@ -20,8 +20,14 @@ class GroupAdaptive(Adaptive):
 
     async def recommendations(self, target: int) -> dict[str, Any]:
         shape, present = self._fleet.shape, self._fleet.wish.at_least(self._fleet.shape)
-        groups = min(Wish(workers=target).at_least(shape), self._most.at_most(shape))
-        groups = max(groups, self._least.at_least(shape))
+        needed = Wish(workers=target).at_least(shape)
+        if needed < present:
+            # A few long tasks would fit on fewer groups, but only by starting again.
+            try:
+                needed = max(needed, min(present, await self._fleet.count_busy()))
+            except OSError:
+                return {"status": "same"}
+        groups = max(min(needed, self._most.at_most(shape)), self._least.at_least(shape))
         self._times_too_many = self._times_too_many + 1 if groups < present else 0
         if groups > present or self._times_too_many >= max(1, self.wait_count):
             return {"status": "up" if groups > present else "down", "groups": int(groups)}

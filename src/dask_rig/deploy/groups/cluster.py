@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -211,6 +212,10 @@ class GroupCluster(distributed_internals.ReconcilingCluster):
         if self.status == Status.running:
             await self._fleet.step()
             await self._fleet.wait_accepted()
+
+    def close(self, timeout: float | None = None) -> Any:
+        # Dask allows 10 s at exit, which a slow queue outlasts. Each step has its own limit.
+        return super().close(timeout if threading.main_thread().is_alive() else None)
 
     async def before_close(self) -> None:
         self._closing = self._closing or asyncio.ensure_future(self._end_everything())

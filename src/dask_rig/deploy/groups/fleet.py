@@ -69,6 +69,8 @@ class Fleet:
         self._prefix = ""
         self._numbers = itertools.count()
         self._backoff = policy.Backoff()
+        self._has_failed_start = False
+        self._left_behind: set[str] = set()
         self._smallest = math.inf
         self._starts: dict[str, asyncio.Task[None]] = {}
         self._sightings: dict[str, Sighting] = {}
@@ -76,6 +78,7 @@ class Fleet:
         self._changed_at = time.monotonic()
         self._chores: set[asyncio.Task[None]] = set()
         self._stops: set[asyncio.Task[None]] = set()
+        self._stopping: set[str] = set()
         self._stepping = asyncio.Lock()
 
     @property
@@ -94,8 +97,13 @@ class Fleet:
         self._in_background(self._keep_surveying())
 
     def try_afresh(self) -> None:
-        self.failure = None
+        self.failure, self._has_failed_start = None, False
         self._backoff.reset()
+
+    async def count_busy(self) -> int:
+        """The groups that are staying, and have tasks."""
+        staying = {group.name for group in self.groups.values() if not group.is_leaving}
+        return len(await self._roster.busy(staying))
 
     def dismiss(self, names: Container[str]) -> None:
         chosen = [g for g in self.groups.values() if g.name in names and not g.is_leaving]
@@ -114,8 +122,10 @@ class Fleet:
 
     async def close(self) -> None:
         self.freeze()
-        await asyncio.gather(*self._stops, *self._chores, return_exceptions=True)
-        await self._stop(list(self.groups.values()))
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        left_earlier = list(self._left_behind)
+        rest = [group for group in self.groups.values() if group.name not in self._stopping]
+        await asyncio.gather(self._stop(rest), self._end(left_earlier), *self._stops)
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         chore = asyncio.create_task(work)
@@ -184,7 +194,7 @@ class Fleet:
         self._backend.note_ready(group.name)
         if self._backend.walltime:
             self._set_end(group, now + self._backend.walltime - report["age"])
-        if self.failure is not None and not self.is_awaited:
+        if self._has_failed_start and not self.is_awaited:
             self.try_afresh()
 
     def _set_end(self, group: Group, ends_at: float) -> None:
@@ -283,7 +293,7 @@ class Fleet:
                     output = "" if explained else await self._backend.explain(group.name)
                     text = f"{text}\n{output}".rstrip()
             if is_failure:
-                self.failure = LaunchError(text)
+                self.failure, self._has_failed_start = LaunchError(text), True
             level = logging.DEBUG if self.is_awaited else logging.WARNING
             self._report("group-failed" if is_failure else "group-lost", text, level)
             await self._stop([group])
@@ -315,18 +325,32 @@ class Fleet:
 
         async def stop(names: list[str]) -> None:
             await asyncio.wait([self._starts[name] for name in names])
-            try:
-                await self._backend.stop(names)
-            except Exception as error:
-                text = f"could not end everything that was started, so end it yourself: {error}"
-                self._report("group-left-behind", text, logging.ERROR)
+            await self._end(names)
             for name in names:
                 for table in (self._starts, self._sightings, self._empty_since, self.groups):
                     table.pop(name, None)
-                self._backend.accepted.pop(name, None)
+            self._stopping.difference_update(names)
 
-        if names := [group.name for group in groups if group.name in self.groups]:
-            stopping = asyncio.create_task(stop(names))
-            self._stops.add(stopping)
-            stopping.add_done_callback(self._stops.discard)
-            await asyncio.shield(stopping)
+        names = [g.name for g in groups if g.name in self.groups and g.name not in self._stopping]
+        self._stopping.update(names)
+        # One that is slow to start must not keep the others running.
+        batches = [[name] for name in names if not self._starts[name].done()]
+        batches.append([name for name in names if self._starts[name].done()])
+        if stops := [asyncio.create_task(stop(batch)) for batch in batches if batch]:
+            for stopping in stops:
+                self._stops.add(stopping)
+                stopping.add_done_callback(self._stops.discard)
+            await asyncio.wait(stops)
+
+    async def _end(self, names: Sequence[str]) -> None:
+        try:
+            if names:
+                await self._backend.stop(names)
+        except Exception as error:
+            self._left_behind.update(names)  # Closing tries them again.
+            text = f"could not end everything that was started, so end it yourself: {error}"
+            self._report("group-left-behind", text, logging.ERROR)
+        else:
+            for name in names:
+                self._left_behind.discard(name)
+                self._backend.accepted.pop(name, None)

@@ -45,8 +45,14 @@ class Roster:
         reports = await self.ask("get_metadata", keys=[REPORTS_KEY], default={})
         fresh = {name: report for name, report in reports.items() if report}
         for name in fresh:
-            await self.ask("set_metadata", keys=[REPORTS_KEY, name], value=None)
+            with contextlib.suppress(OSError):  # It may have been cleared all the same.
+                await self.ask("set_metadata", keys=[REPORTS_KEY, name], value=None)
         return fresh
+
+    async def busy(self, names: Container[str]) -> set[str]:
+        """The groups that have tasks."""
+        tasks = await self.ask("processing")
+        return {name for name, own in self.members(names).items() if any(map(tasks.get, own))}
 
     async def idlest_first(self, groups: Mapping[str, Group]) -> list[Group]:
         """Without those that Dask would not scale away, such as a gang's."""

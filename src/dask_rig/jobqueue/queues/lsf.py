@@ -29,6 +29,10 @@ class Lsf(QueueSystem):
             # Without num, the site's default applies.
             total = number and int(number[1]) * (tasks[0] if number[2] else 1)
             requests.append(GpuRequest(total, model[1] if model else None))
+        for value in self.values_of(job, "-R"):
+            # Whether this counts for each task or for the host is the site's choice.
+            if re.search(r"\bngpus\w*=", value):
+                requests.append(GpuRequest(None))
         return requests
 
     def ask_for_gpus(self, job: Any, request: GpuRequest) -> None:

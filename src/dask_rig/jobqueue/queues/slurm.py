@@ -43,8 +43,11 @@ class Slurm(QueueSystem):
             [item[4:] for item in value.replace("gres/", "").split(",") if re.match(r"gpu\b", item)]
             for value in self.values_of(job, "--gres")
         ]
-        counted = self.values_of(job, "--gpus", "-G", "--gpus-per-node", "--gpus-per-task")
+        counted = self.values_of(job, "--gpus", "-G", "--gpus-per-node")
         lists += [value.split(",") for value in counted]
+        tasks = self.values_of(job, "-n", "--ntasks", "--ntasks-per-node")
+        count = [1, *(int(n) for n in tasks if n.isdigit())][-1]
+        lists += [value.split(",") * count for value in self.values_of(job, "--gpus-per-task")]
         vague = [GpuRequest(None) for _ in self.values_of(job, "--gpus-per-socket")]
         return [_sum_of(items) for items in lists if items] + vague
 

@@ -1,0 +1,119 @@
+"""Carrying out the scaling, with a provider that misbehaves on demand."""
+
+import asyncio
+
+from dask_rig.deploy.groups.backend import Backend
+from dask_rig.deploy.groups.fleet import Fleet, Timing
+from dask_rig.deploy.groups.policy import Shape, Wish
+
+
+class Provider(Backend):
+    def __init__(self):
+        super().__init__()
+        self.running, self.is_down, self.slow = set(), False, {}
+
+    async def start(self, name, is_wanted):
+        if name in self.slow:
+            await self.slow[name].wait()
+        if self.is_down:
+            raise OSError("it is down")
+        self.accepted[name] = name
+        self.running.add(name)
+
+    async def stop(self, names):
+        if self.is_down:
+            raise OSError("it is down")
+        self.running -= {name for name in names if name in self.accepted}
+
+    async def survey(self, names):
+        return {}
+
+    async def explain(self, name):
+        return ""
+
+    def label(self, name):
+        return name
+
+
+class Roster:
+    """Whatever is running joins at once, unless the provider is slow with any."""
+
+    def __init__(self, provider):
+        self.provider, self.events = provider, []
+
+    async def open(self):
+        pass
+
+    async def take_reports(self):
+        joined = () if self.provider.slow else self.provider.running
+        return {name: {"workers": 1, "cores": 1, "memory": 1} for name in joined}
+
+    def members(self, names):
+        return {}
+
+    async def idlest_first(self, groups):
+        return list(groups.values())
+
+    async def log_event(self, event):
+        self.events.append(event["action"])
+
+
+async def opened(provider, groups):
+    roster = Roster(provider)
+    fleet = Fleet(provider, roster, Timing(join=99, retire=9), Shape(1, 1, 1), lambda _: None)
+    fleet.wish = Wish(groups=groups)
+    await fleet.open("c")
+    return fleet, roster
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+def test_closing_does_not_keep_the_others_running_for_a_slow_start():
+    async def main():
+        provider = Provider()
+        provider.slow["c-2"] = asyncio.Event()
+        fleet, _ = await opened(provider, 3)
+        await until(lambda: len(provider.running) == 2)
+        closing = asyncio.create_task(fleet.close())
+        await until(lambda: not provider.running)
+        assert not closing.done()
+        provider.slow["c-2"].set()
+        await closing
+        assert not provider.running and not fleet.groups
+
+    asyncio.run(main())
+
+
+def test_closing_tries_again_what_could_not_be_stopped():
+    async def main():
+        provider = Provider()
+        fleet, roster = await opened(provider, 1)
+        await until(lambda: fleet.is_complete)
+        provider.is_down, fleet.wish = True, Wish(groups=0)
+        await until(lambda: "group-left-behind" in roster.events)
+        provider.is_down = False
+        assert provider.running
+        await fleet.close()
+        assert not provider.running
+
+    asyncio.run(main())
+
+
+def test_a_success_ends_the_back_off_even_if_the_failure_was_raised():
+    async def main():
+        provider = Provider()
+        provider.is_down = True
+        fleet, roster = await opened(provider, 1)
+        await until(lambda: roster.events.count("group-failed") == 2)
+        provider.is_down, fleet.failure = False, None
+        await until(lambda: fleet.is_complete)
+        fleet.wish = Wish(groups=9)
+        await fleet.step()
+        assert len(fleet.groups) == 9
+        await fleet.close()
+
+    asyncio.run(main())
