@@ -54,7 +54,7 @@ $(VENV)/.base: pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base dropin/pyproject.toml
-	$(BIN)/pip install --quiet --editable '.[test,lint]' --editable dropin $(TORCH)
+	$(BIN)/pip install --quiet --editable '.[test,test-cloud,lint]' --editable dropin $(TORCH)
 	@# Only the schema of its CRD is wanted, so it stays off the import path.
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/share/dask-kubernetes dask-kubernetes
 	touch $@
