@@ -18,14 +18,14 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 3 $(TEST_FLAGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS)
 
 test-docs: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 $(TEST_FLAGS) tests/docs
 
 # distributed-ucxx pins the oldest distributed that we support, so this covers both.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest -n 2 $(TEST_FLAGS) tests/ucx $(ON_OLDEST)
+	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal $(TEST_FLAGS) tests/ucx $(ON_OLDEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

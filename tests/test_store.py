@@ -135,7 +135,8 @@ def test_numba_arrays_come_back_as_they_were(make_store):
     records = numpy.array([(1, 2.5)], dtype=[("a", "i4"), ("b", "f8")])
     for name, host in {"c": matrix, "f": matrix.T, "rec": records, "none": matrix[:0]}.items():
         store[name] = cuda.to_device(host)
-        store.tiers.evict_from_device()  # An empty array is over no limit.
+        while store.tiers.evict_from_device():  # An empty array is over no limit.
+            pass
         assert tiers(store)[name] == "disk"
         back = store[name]
         assert type(back) is cuda.devicearray.DeviceNDArray
