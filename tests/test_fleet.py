@@ -117,3 +117,18 @@ def test_a_success_ends_the_back_off_even_if_the_failure_was_raised():
         await fleet.close()
 
     asyncio.run(main())
+
+
+def test_nothing_is_replaced_in_a_cluster_whose_start_has_failed():
+    async def main():
+        provider = Provider()
+        provider.is_down = True
+        fleet, _ = await opened(provider, 1)
+        fleet.is_awaited = True
+        await until(lambda: fleet.failure)
+        provider.is_down = False
+        await asyncio.sleep(1.5)  # Past the first back-off.
+        assert not provider.running
+        await fleet.close()
+
+    asyncio.run(main())

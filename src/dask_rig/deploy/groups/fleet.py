@@ -177,6 +177,8 @@ class Fleet:
             self._send_away([group], patience=group.drain_at - time.monotonic())
         if decision.dismiss:
             self._send_away(decision.dismiss)
+        if self.is_awaited and self._has_failed_start:
+            return  # The cluster is about to raise that, so a replacement would be wasted.
         room = min(decision.start, self._backend.capacity - len(self.groups))
         for _ in range(self._backoff.admit(int(room), time.monotonic())):
             self._start_one()
@@ -285,6 +287,7 @@ class Fleet:
 
         seen = self._sightings.get(group.name)
         is_failure = group.ready_at is None and not (seen and seen.was_taken_away)
+        self._has_failed_start |= is_failure
 
         async def report_and_stop() -> None:
             text = f"{self._backend.label(group.name)} {trouble}"
