@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from dask_rig.gang.rows import count_rows, cut, in_batches, joined, take
+from dask_rig.rows import concat_rows, count_rows, in_batches, slice_rows, take_rows
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Epochs:
             begin, end = edges[start], edges[min(start + self.window, len(order))]
             done = max(0, skip - begin)
             if self.seed is None:
-                yield cut(next(partitions), done, end - begin)
+                yield slice_rows(next(partitions), done, end - begin)
                 continue
             positions = self._permutation(end - begin, epoch, 1 + start)[done:]
             # Where the epoch's batches end, so that they need not be joined again.
@@ -65,7 +65,7 @@ def _gathered(partitions: Sequence[Any], batches: Iterable[Any]) -> Iterator[Any
     for positions in filter(len, batches):
         owners = numpy.searchsorted(edges, positions, side="right") - 1
         parts = [
-            take(partitions[number], positions[owners == number] - edges[number])
+            take_rows(partitions[number], positions[owners == number] - edges[number])
             for number in numpy.unique(owners).tolist()
         ]
-        yield joined(parts)
+        yield concat_rows(parts)

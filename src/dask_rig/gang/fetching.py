@@ -11,7 +11,7 @@ from distributed import Security
 
 from dask_rig._upstream.distributed import ConnectionPool, gather_from_workers
 from dask_rig.errors import GangError
-from dask_rig.gang import rows
+from dask_rig import rows
 from dask_rig.gang.dealing import Hand, Piece
 
 # A partition whose worker has died may be on its way to being computed again.
@@ -42,9 +42,9 @@ def read(
         for number in numbers:
             coming.append(thread.submit(fetch, number))
             if len(coming) > ahead:
-                yield list(map(rows.joined, coming.popleft().result()))
+                yield list(map(rows.concat_rows, coming.popleft().result()))
         while coming:
-            yield list(map(rows.joined, coming.popleft().result()))
+            yield list(map(rows.concat_rows, coming.popleft().result()))
     finally:
         thread.shutdown(wait=False, cancel_futures=True)
 
@@ -61,7 +61,7 @@ def _piece(scheduler: Contact, piece: Piece, kept: dict[Any, Any]) -> Any:
     if stop is None or stop - start == length:
         return value
     kept[key] = value
-    return rows.cut(value, start, stop)
+    return rows.slice_rows(value, start, stop)
 
 
 async def _fetch(scheduler: Contact, key: Any) -> Any:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 from dask_rig.errors import OptionError
 from dask_rig.gang.epochs import Epochs
-from dask_rig.gang.rows import is_xarray, library_of
+from dask_rig.rows import is_xarray, library_of
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from distributed import Client, Future, futures_of
 
 from dask_rig.errors import OptionError
-from dask_rig.gang import rows
+from dask_rig import rows
 from dask_rig.gang.dealing import Source
 
 _ONLY_VARIABLE = "dask-rig-values"
@@ -60,7 +60,7 @@ async def measure(client: Client, data: Data) -> list[Source]:
 
 def _measure(partition: Any) -> tuple[int | None, bool]:
     try:
-        return rows.count_rows(partition), rows.can_cut(partition)
+        return rows.count_rows(partition), rows.can_slice(partition)
     except TypeError:
         return None, False
 

@@ -8,8 +8,8 @@ from dask_rig.errors import GangError, OptionError, RigWarning
 from dask_rig.gang import fetching
 from dask_rig.gang.dealing import Hand
 from dask_rig.gang.epochs import Epochs
-from dask_rig.gang.rows import count_rows as count_rows
-from dask_rig.gang.rows import cut, joined
+from dask_rig.rows import count_rows as count_rows
+from dask_rig.rows import concat_rows, slice_rows
 from dask_rig.options import values
 
 
@@ -66,11 +66,11 @@ class Shard(Sequence[Any]):
 
     def concat(self, even: bool = False) -> Any:
         """All of it as one value. With `even`, cut to the same length on every rank."""
-        whole = joined(self[:])
+        whole = concat_rows(self[:])
         if not even:
             return whole
         self._warn_unless_all(self.even_rows)
-        return cut(whole, 0, self.even_rows)
+        return slice_rows(whole, 0, self.even_rows)
 
     def batches(
         self,

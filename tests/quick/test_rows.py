@@ -8,7 +8,7 @@ import xarray
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_rig.gang import rows
+from dask_rig import rows
 from dask_rig.gang.dealing import Source, TooLittleDataError, deal
 from dask_rig.gang.epochs import Epochs
 from dask_rig.gang.placement import RankSlot
@@ -73,7 +73,7 @@ def test_partitions_that_cannot_be_cut_are_dealt_whole():
         numpy.float64(1),
         (),
     ):
-        assert not rows.can_cut(whole)
+        assert not rows.can_slice(whole)
 
 
 @examples
@@ -106,6 +106,6 @@ KINDS = {
 @pytest.mark.parametrize(("make", "read"), KINDS.values(), ids=KINDS)
 def test_each_kind_of_partition_is_cut_joined_and_shuffled(make, read):
     first, second = make(numpy.arange(3)), make(numpy.arange(3, 7))
-    assert rows.can_cut(first) and rows.count_rows(second) == 4
+    assert rows.can_slice(first) and rows.count_rows(second) == 4
     assert list(map(read, rows.in_batches([first, second], 4, 6))) == [[0, 1, 2, 3], [4, 5]]
-    assert read(rows.take(second, numpy.array([2, 0]))) == [5, 3]
+    assert read(rows.take_rows(second, numpy.array([2, 0]))) == [5, 3]

@@ -1,4 +1,4 @@
-"""Counting, cutting and joining the rows of a partition, whichever library made it.
+"""Counting, slicing and concatenating the rows of a partition, whichever library made it.
 
 A tuple or a dict holds columns, such as features and labels.
 """
@@ -47,21 +47,21 @@ def count_rows(partition: Any) -> int:
     return int(shape[0]) if isinstance(shape, tuple) and shape else len(partition)
 
 
-def can_cut(partition: Any) -> bool:
+def can_slice(partition: Any) -> bool:
     """Having a length is not enough: a file's name has one, and so has a dict of settings."""
     if (columns := _columns(partition)) is not None:
-        return all(map(can_cut, columns)) and len(set(map(count_rows, columns))) == 1
+        return all(map(can_slice, columns)) and len(set(map(count_rows, columns))) == 1
     if is_xarray(partition):
         return row_dimension(partition) is not None
     is_array = bool(getattr(partition, "shape", None)) and hasattr(partition, "__getitem__")
     return is_array or isinstance(partition, list)
 
 
-def cut(partition: Any, start: int, stop: int) -> Any:
-    return take(partition, slice(start, stop))
+def slice_rows(partition: Any, start: int, stop: int) -> Any:
+    return take_rows(partition, slice(start, stop))
 
 
-def take(partition: Any, which: Any) -> Any:
+def take_rows(partition: Any, which: Any) -> Any:
     """`which` is a slice, or a NumPy array of positions."""
 
     def from_column(column: Any) -> Any:
@@ -78,7 +78,7 @@ def take(partition: Any, which: Any) -> Any:
     return _each_column(partition, from_column)
 
 
-def joined(parts: Sequence[Any]) -> Any:
+def concat_rows(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -88,9 +88,9 @@ def joined(parts: Sequence[Any]) -> Any:
         once.update({"data_vars": "minimal"} if isinstance(first, Mapping) else {})
         return sys.modules["xarray"].concat(parts, row_dimension(first), **once)
     if isinstance(first, tuple):
-        return tuple(map(joined, zip(*parts, strict=True)))
+        return tuple(map(concat_rows, zip(*parts, strict=True)))
     if isinstance(first, Mapping):
-        return {name: joined([part[name] for part in parts]) for name in first}
+        return {name: concat_rows([part[name] for part in parts]) for name in first}
     if isinstance(first, list | range):
         return [row for part in parts for row in part]
     if library_of(first) == "scipy":
@@ -108,10 +108,10 @@ def in_batches(blocks: Iterable[Any], size: int, total: int) -> Iterator[Any]:
         start, count = 0, count_rows(block)
         while start < count:
             step = min(size - have, count - start, total)
-            held.append(cut(block, start, start + step))
+            held.append(slice_rows(block, start, start + step))
             start, have, total = start + step, have + step, total - step
             if have == size or not total:
-                yield joined(held)
+                yield concat_rows(held)
                 held, have = [], 0
             if not total:
                 return
