@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from dask_rig.launch.reports import REPORTS_KEY
 from dask_rig.scaling.backend import Backend
 from dask_rig.scaling.fleet import Fleet, Timing
-from dask_rig.scaling.policy import Shape, Wish
+from dask_rig.scaling.policy import GroupSize, ScalingTarget
 from dask_rig.scaling.scheduler_view import SchedulerView
 
 WORKERS_PER_JOB, REPEAT = 4, 21
@@ -68,11 +68,11 @@ class ImaginedScheduler(SchedulerView):
 async def measure(jobs, repeat=REPEAT):
     queue = ImaginedQueue()
     fleet = Fleet(
-        queue, ImaginedScheduler(queue), Timing(join=60, retire=60), Shape(4, 4, 1), print
+        queue, ImaginedScheduler(queue), Timing(join=60, retire=60), GroupSize(4, 4, 1), print
     )
 
     async def timed(wanted):
-        fleet.wish = Wish(groups=wanted)
+        fleet.target = ScalingTarget(groups=wanted)
         gc.collect()
         started = time.process_time()
         await fleet.step()

@@ -25,7 +25,7 @@ from dask_rig.cloud.provider import (
 )
 from dask_rig.errors import LaunchError, OptionError
 from dask_rig.options.signatures import shows_options
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 
 _FILTER_VALUES = 200
 _CANONICAL, _UBUNTU = "099720109477", "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-{}-server-*"
@@ -84,7 +84,7 @@ class Ec2(Provider):
         def addresses() -> Addresses | None:
             for found in self._describe({"instance-id": id}):
                 self._unseen.discard(id)
-                if (seen := _sighting(found)).state == "ended":
+                if (seen := _status(found)).state == "ended":
                     is_taken = re.search("Capacity|Spot", seen.note)
                     raise (UnavailableError if is_taken else LaunchError)(seen.note)
                 if order.settings["use_private_ip"]:
@@ -190,11 +190,11 @@ class Ec2(Provider):
                 raise
         self._ids.pop(name, None)
 
-    def survey(self, names: Collection[str]) -> Mapping[str, Sighting]:
+    def survey(self, names: Collection[str]) -> Mapping[str, GroupStatus]:
         name_of = {id: name for name in names if (id := self._ids.get(name))}
         ids = list(name_of)
         return {
-            name_of[instance["InstanceId"]]: _sighting(instance)
+            name_of[instance["InstanceId"]]: _status(instance)
             for start in range(0, len(ids), _FILTER_VALUES)
             for instance in self._describe({"instance-id": ids[start : start + _FILTER_VALUES]})
         }
@@ -214,10 +214,10 @@ class Ec2(Provider):
         return listed
 
 
-def _sighting(instance: Mapping[str, Any]) -> Sighting:
+def _status(instance: Mapping[str, Any]) -> GroupStatus:
     if (state := instance["State"]["Name"]) in _ALIVE:
-        return Sighting("running")
-    return Sighting("ended", instance.get("StateReason", {}).get("Message") or state)
+        return GroupStatus("running")
+    return GroupStatus("ended", instance.get("StateReason", {}).get("Message") or state)
 
 
 def provider_at(region: str | None = None) -> Provider:

@@ -34,7 +34,7 @@ from dask_rig.cloud.provider import (
 )
 from dask_rig.errors import LaunchError, OptionError
 from dask_rig.options.signatures import shows_options
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 
 _ENDPOINT = "https://management.azure.com"
 _DOWNLOAD_SECONDS, _POLL_SECONDS = 20, 5
@@ -188,9 +188,9 @@ class Azure(Provider):
         codes = [status.code.partition("/") for status in statuses or ()]
         return next((state for kind, _, state in codes if kind == "PowerState"), "starting")
 
-    def survey(self, names: Collection[str]) -> Mapping[str, Sighting]:
+    def survey(self, names: Collection[str]) -> Mapping[str, GroupStatus]:
         return {
-            name: Sighting("ended" if state.startswith(("stop", "de")) else "running", state)
+            name: GroupStatus("ended" if state.startswith(("stop", "de")) else "running", state)
             for name in names
             for state in [self._power(self._group, name)]
         }

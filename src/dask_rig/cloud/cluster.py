@@ -34,7 +34,7 @@ from dask_rig.errors import LaunchError, OptionError, UnknownOptionError, neares
 from dask_rig.network import keys
 from dask_rig.options import Options, values
 from dask_rig.planning import plan
-from dask_rig.scaling.policy import Shape
+from dask_rig.scaling.policy import GroupSize
 
 if TYPE_CHECKING:
     from dask_rig.options import keywords
@@ -81,7 +81,7 @@ class CloudCluster(GroupCluster):
         **rest: "Unpack[keywords.Cloud]",
     ) -> None:
         given: dict[str, Any] = dict(rest)
-        wish, timing = self.wish_for("", {"n_workers": n_workers}), take_timing(given)
+        target, timing = self.parse_target("", {"n_workers": n_workers}), take_timing(given)
         settings = scheduler.settings_among(given, given.pop("scheduler_options", None))
         stock_names = keywords_of(type(self).__mro__) - _OURS
         stock = {name: given.pop(name) for name in stock_names & given.keys()}
@@ -121,7 +121,7 @@ class CloudCluster(GroupCluster):
         self._dashboard_address = settings["dashboard_address"]
         self._scheduler_settings = settings
         self._machines = machines.Machines(self._make_vm, lambda: self._orders.provider)
-        self.set_up_fleet(self._machines, timing, options, _known_shape(options), wish)
+        self.set_up_fleet(self._machines, timing, options, _known_shape(options), target)
         _open.add(self)
         with self.starting():
             # Given keys, dask-cloudprovider would write them into this program's Dask config.
@@ -217,10 +217,10 @@ def _time_or_never(value: Any) -> float | None:
     return None if value == "never" else values.duration(value)
 
 
-def _known_shape(options: Options) -> Shape | None:
+def _known_shape(options: Options) -> GroupSize | None:
     """Otherwise the first VM to join shows it."""
     count = len(options.workers or ()) or options.n_workers or 0
-    return Shape(count + options.cpu_workers, 0, 0) if count > 0 else None
+    return GroupSize(count + options.cpu_workers, 0, 0) if count > 0 else None
 
 
 def _refuse_impossible_with_gpus(options: Options) -> None:

@@ -29,7 +29,7 @@ from dask_rig.cloud.provider import (
 )
 from dask_rig.errors import LaunchError, OptionError
 from dask_rig.options.signatures import shows_options
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 
 _ENDPOINT = "https://compute.googleapis.com/compute/v1/"
 _SCOPE = "https://www.googleapis.com/auth/{}"
@@ -166,11 +166,11 @@ class Gce(Provider):
             if not (token := page.get("nextPageToken")):
                 return
 
-    def survey(self, names: Collection[str]) -> Mapping[str, Sighting]:
+    def survey(self, names: Collection[str]) -> Mapping[str, GroupStatus]:
         pages = self._pages(self._instances.list, zone=self._zone)
         states = {each["name"]: each["status"] for page in pages for each in page.get("items", ())}
         return {
-            name: Sighting("running" if state in _ALIVE else "ended", state)
+            name: GroupStatus("running" if state in _ALIVE else "ended", state)
             for name in names
             for state in [states.get(name, "deleted")]
         }

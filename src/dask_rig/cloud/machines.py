@@ -15,7 +15,7 @@ from distributed.deploy.spec import ProcessInterface
 from dask_rig.cloud.host import FAILED
 from dask_rig.cloud.provider import Addresses, Order, Provider, UnavailableError
 from dask_rig.errors import LaunchError
-from dask_rig.scaling.backend import Backend, Sighting, tail
+from dask_rig.scaling.backend import Backend, GroupStatus, tail
 
 logger = logging.getLogger("dask_rig")
 
@@ -97,7 +97,7 @@ class Machines(Backend):
         self.refusals: list[str] = []
         self._make_vm, self._provider = make_vm, provider
         self._vms: dict[str, Vm] = {}
-        self._ended: dict[str, Sighting] = {}
+        self._ended: dict[str, GroupStatus] = {}
         #: In the order in which their consoles will be looked at.
         self._booting: list[str] = []
 
@@ -108,7 +108,9 @@ class Machines(Backend):
             self._booting.append(name)
         except UnavailableError as error:
             # As for one that is taken back: it is no fault, and a later one may be had.
-            self._ended[name] = Sighting("ended", f"none to be had: {error}", was_taken_away=True)
+            self._ended[name] = GroupStatus(
+                "ended", f"none to be had: {error}", was_taken_away=True
+            )
             self.refusals = [*self.refusals[-999:], str(error)]
         self.accepted[name] = vm
 
@@ -126,21 +128,21 @@ class Machines(Backend):
         if errors := list(filter(None, await asyncio.gather(*endings, return_exceptions=True))):
             raise LaunchError("; ".join([*map(str, errors), "`dask-rig cloud list` shows them"]))
 
-    async def survey(self, names: Collection[str]) -> Mapping[str, Sighting]:
+    async def survey(self, names: Collection[str]) -> Mapping[str, GroupStatus]:
         vms = {n: self._vms[n] for n in names if n in self._vms and n not in self._ended}
         found = await asyncio.to_thread(self._provider().survey, [vm.name for vm in vms.values()])
         # One at a time, since providers limit how often they are asked.
         if self._booting and (name := self._booting[0]) in vms:
             self._booting = [*self._booting[1:], name]
             if (failure := await vms[name].failure()) and name in self._vms:
-                self._ended[name] = Sighting("ended", failure)
-        sightings = {
+                self._ended[name] = GroupStatus("ended", failure)
+        statuses = {
             # One that fails says so first, on its console.
             name: seen._replace(was_taken_away=vm.order.is_spot and seen.state == "ended")
             for name, vm in vms.items()
             if (seen := found.get(vm.name))
         }
-        return {**sightings, **self._ended}
+        return {**statuses, **self._ended}
 
     async def explain(self, name: str) -> str:
         return tail("its console", await self._vms[name].console()) if name in self.accepted else ""

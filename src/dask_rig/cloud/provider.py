@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from dask.utils import format_time
 
 from dask_rig.errors import LaunchError
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 
 #: On everything that we make, with the cluster's id. Nothing without it is listed or ended.
 TAG = "dask-rig-cluster"
@@ -84,7 +84,7 @@ class Provider(abc.ABC):
         """However little of it is there. `place` is for one that another program made."""
 
     @abc.abstractmethod
-    def survey(self, names: Collection[str]) -> Mapping[str, Sighting]:
+    def survey(self, names: Collection[str]) -> Mapping[str, GroupStatus]:
         """Leaves out those whose state is not known."""
 
     @abc.abstractmethod

@@ -22,7 +22,7 @@ from dask_rig.scaling import launchers
 from dask_rig.scaling.adaptive import GroupAdaptive
 from dask_rig.scaling.backend import Backend
 from dask_rig.scaling.fleet import Fleet, Timing
-from dask_rig.scaling.policy import Group, Shape, Wish
+from dask_rig.scaling.policy import Group, GroupSize, ScalingTarget
 from dask_rig.scaling.scheduler_view import SchedulerView
 from dask_rig.scaling.waiting import QueueTimeoutError
 
@@ -74,26 +74,35 @@ class GroupCluster(RigCluster):
     may_have_gpus = True
 
     def set_up_fleet(
-        self, backend: Backend, timing: Timing, options: Options, shape: Shape | None, wish: Wish
+        self,
+        backend: Backend,
+        timing: Timing,
+        options: Options,
+        shape: GroupSize | None,
+        target: ScalingTarget,
     ) -> None:
         """To be called before SpecCluster's constructor."""
         self.rig_options = options
         timing = dataclasses.replace(timing, drain=options.drain_timeout)
         self._backend, self._scheduler_view = backend, SchedulerView(self)
         self._fleet = Fleet(backend, self._scheduler_view, timing, shape, self.keep_log_line)
-        self._fleet.wish = wish
+        self._fleet.target = target
         self._closing: asyncio.Future[None] | None = None
 
-    def wish_for(self, prefix: str, amounts: Mapping[str, Any]) -> Wish:
+    def parse_target(self, prefix: str, amounts: Mapping[str, Any]) -> ScalingTarget:
         """From keywords such as minimum_jobs, for that prefix."""
         parsed = {}
-        for field, unit in zip(Wish._fields, (self.group_unit, "", "cores", "memory"), strict=True):
+        for field, unit in zip(
+            ScalingTarget._fields, (self.group_unit, "", "cores", "memory"), strict=True
+        ):
             name = f"{prefix}_{unit}".strip("_") or "n_workers"
             if (amount := amounts.get(name)) is not None and amount != math.inf:
                 parsed[field] = values.checked(
                     name, values.byte_count if unit == "memory" else _count, amount
                 )
-        return Wish(**parsed)
+        return ScalingTarget(**parsed)
+
+    wish_for = parse_target
 
     def scale(self, n: Any = None, memory: Any = None, cores: Any = None, **groups: Any) -> Any:
         """Have at least this much. Groups that leave hand their results over first."""
@@ -101,17 +110,17 @@ class GroupCluster(RigCluster):
             raise UnknownOptionError(
                 f"scale takes workers, {self.group_unit}, cores or memory, not {min(unknown)!r}"
             )
-        wish = self.wish_for("", {"n_workers": n, "memory": memory, "cores": cores, **groups})
-        wanted = wish.at_least(self._fleet.shape)
+        target = self.parse_target("", {"n_workers": n, "memory": memory, "cores": cores, **groups})
+        wanted = target.at_least(self._fleet.shape)
         if wanted and self._fleet.is_closed:
             raise LaunchError("cannot scale a cluster that is closed; start a new one")
-        if wanted > self._backend.capacity and wish.groups is not None:
+        if wanted > self._backend.capacity and target.groups is not None:
             raise OptionError(
                 f"cannot scale to {wanted} {self.group_unit}: there are {self._backend.capacity}"
             )
-        self._fleet.wish, self._fleet.spare_busy = wish, self.is_adaptive
+        self._fleet.target, self._fleet.spare_busy = target, self.is_adaptive
         if not self.is_adaptive:
-            self._fleet.cap = Wish()
+            self._fleet.cap = ScalingTarget()
         self._fleet.try_afresh()
         return NoOpAwaitable() if self.asynchronous else None
 
@@ -130,19 +139,19 @@ class GroupCluster(RigCluster):
         With `hard_maximum=True`, not even a replacement takes the cluster beyond its maximum.
         """
         is_hard = values.checked("hard_maximum", values.boolean, options.pop("hard_maximum", False))
-        least, most = self.wish_for("minimum", options), self.wish_for("maximum", options)
+        least, most = self.parse_target("minimum", options), self.parse_target("maximum", options)
         if any(
             high is not None and (low or 0) > high for low, high in zip(least, most, strict=True)
         ):
             raise OptionError("adapt's minimum is above its maximum; swap them")
-        if is_hard and most == Wish():
+        if is_hard and most == ScalingTarget():
             raise OptionError("hard_maximum needs a maximum; give one, such as maximum=8")
         if is_hard and least.at_least(self._fleet.shape) > most.at_most(self._fleet.shape):
             raise OptionError(
                 f"no number of {self.group_unit} lies between adapt's minimum and its hard "
                 f"maximum; give them as minimum_{self.group_unit} and maximum_{self.group_unit}"
             )
-        self._fleet.cap = most if is_hard else Wish()
+        self._fleet.cap = most if is_hard else ScalingTarget()
         suffixes = ("", "_cores", "_memory", f"_{self.group_unit}")
         bounds = {f"{bound}{suffix}" for bound in ("minimum", "maximum") for suffix in suffixes}
         rest = {name: value for name, value in options.items() if name not in bounds}

@@ -5,13 +5,15 @@ from typing import Any
 from distributed import Adaptive
 
 from dask_rig.scaling.fleet import Fleet
-from dask_rig.scaling.policy import Wish
+from dask_rig.scaling.policy import ScalingTarget
 
 
 class GroupAdaptive(Adaptive):
     """Dask's would cancel a whole job to shed one worker, then ask for the job again."""
 
-    def __init__(self, cluster: Any, fleet: Fleet, least: Wish, most: Wish, **options: Any) -> None:
+    def __init__(
+        self, cluster: Any, fleet: Fleet, least: ScalingTarget, most: ScalingTarget, **options: Any
+    ) -> None:
         self._fleet, self._least, self._most = fleet, least, most
         self._times_too_many = 0
         maximum = float("inf") if most.workers is None else most.workers
@@ -19,8 +21,8 @@ class GroupAdaptive(Adaptive):
         fleet.spare_busy = True
 
     async def recommendations(self, target: int) -> dict[str, Any]:
-        shape, present = self._fleet.shape, self._fleet.wish.at_least(self._fleet.shape)
-        needed = Wish(workers=target).at_least(shape)
+        shape, present = self._fleet.shape, self._fleet.target.at_least(self._fleet.shape)
+        needed = ScalingTarget(workers=target).at_least(shape)
         if needed < present:
             # A few long tasks would fit on fewer groups, but only by starting again.
             try:
@@ -35,6 +37,6 @@ class GroupAdaptive(Adaptive):
 
     async def scale_up(self, groups: int) -> None:  # type: ignore[override]
         self._times_too_many = 0
-        self._fleet.wish = Wish(groups=groups)
+        self._fleet.target = ScalingTarget(groups=groups)
 
     scale_down = scale_up  # type: ignore[assignment]

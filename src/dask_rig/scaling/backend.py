@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
-from dask_rig.scaling.pace import Pace
+from dask_rig.scaling.poll_schedule import PollSchedule
 
 _TAIL_LINES, _TAIL_CHARACTERS = 25, 4000
 
 
-class Sighting(NamedTuple):
+class GroupStatus(NamedTuple):
     state: Literal["queued", "running", "ending", "ended"]
     #: The provider's own word for it, or for why it waits.
     note: str = ""
@@ -28,7 +28,7 @@ class Backend(abc.ABC):
 
     #: How many groups there can be.
     capacity: float = math.inf
-    #: How long a group lasts, if that is limited and no sighting says.
+    #: How long a group lasts, if that is limited and no status says.
     walltime: float | None = None
     #: Whether a group can wait its turn before it runs.
     has_queue = False
@@ -38,7 +38,7 @@ class Backend(abc.ABC):
     def __init__(self) -> None:
         #: The provider's object for each group that it has accepted.
         self.accepted: dict[str, Any] = {}
-        self.pace = Pace(shortest=1.0, longest=30.0)
+        self.poll_schedule = PollSchedule(shortest=1.0, longest=30.0)
 
     @abc.abstractmethod
     async def start(self, name: str, is_wanted: Callable[[], bool]) -> None:
@@ -57,7 +57,7 @@ class Backend(abc.ABC):
         """Also called after a start that failed. Raises if anything may be left."""
 
     @abc.abstractmethod
-    async def survey(self, names: Collection[str]) -> Mapping[str, Sighting]:
+    async def survey(self, names: Collection[str]) -> Mapping[str, GroupStatus]:
         """Leaves out those whose state is not known."""
 
     @abc.abstractmethod
@@ -72,3 +72,6 @@ class Backend(abc.ABC):
 def tail(source: str, output: str) -> str:
     lines = output.rstrip()[-_TAIL_CHARACTERS:].splitlines()[-_TAIL_LINES:]
     return "\n  ".join([f"The end of {source}:", *lines]) if lines else ""
+
+
+Sighting = GroupStatus

@@ -16,8 +16,8 @@ from dask_rig.background import Background
 from dask_rig.errors import LaunchError
 from dask_rig.lifecycle import Lifecycle
 from dask_rig.scaling import launchers, policy, waiting
-from dask_rig.scaling.backend import Backend, Sighting
-from dask_rig.scaling.policy import Group, Shape, Wish
+from dask_rig.scaling.backend import Backend, GroupStatus
+from dask_rig.scaling.policy import Group, GroupSize, ScalingTarget
 from dask_rig.scaling.scheduler_view import SchedulerView
 from dask_rig.scaling.states import FLEET_MOVES, FleetState, GroupState
 
@@ -45,21 +45,21 @@ class Timing:
 
 
 class Fleet:
-    """`wish`, `spare_busy` and `cap` may be set from any thread; the rest runs on one loop."""
+    """`target`, `spare_busy` and `cap` may be set from any thread; the rest runs on one loop."""
 
     def __init__(
         self,
         backend: Backend,
         scheduler_view: SchedulerView,
         timing: Timing,
-        shape: Shape | None,
+        shape: GroupSize | None,
         keep_line: Callable[[str], None],
     ) -> None:
-        self.wish = Wish()
+        self.target = ScalingTarget()
         #: Whether scaling down leaves alone the groups that hold a gang.
         self.spare_busy = False
         #: The most that there may be, counting replacements and those that are leaving.
-        self.cap = Wish()
+        self.cap = ScalingTarget()
         #: Why groups are still in the queue, as activities.
         self.waiting: list[dict[str, Any]] = []
         self.shape = shape
@@ -74,9 +74,9 @@ class Fleet:
         self._backoff = policy.Backoff()
         self._left_behind: set[str] = set()
         self._smallest = math.inf
-        self._remarked: set[str] = set()
+        self._warned: set[str] = set()
         self._starts: dict[str, asyncio.Task[None]] = {}
-        self._sightings: dict[str, Sighting] = {}
+        self._statuses: dict[str, GroupStatus] = {}
         self._empty_since: dict[str, float] = {}
         self._changed_at = time.monotonic()
         self._surveyed_at = self._shown_at = -math.inf
@@ -91,7 +91,7 @@ class Fleet:
 
     @property
     def wanted(self) -> int:
-        return int(min(self._backend.capacity, self.wish.at_least(self.shape)))
+        return int(min(self._backend.capacity, self.target.at_least(self.shape)))
 
     @property
     def is_complete(self) -> bool:
@@ -117,7 +117,7 @@ class Fleet:
     def dismiss(self, names: Container[str]) -> None:
         chosen = [g for g in self.groups.values() if g.name in names and not g.is_leaving]
         if chosen:
-            self.wish = Wish(groups=max(0, self.wanted - len(chosen)))
+            self.target = ScalingTarget(groups=max(0, self.wanted - len(chosen)))
             self._send_away(chosen)
 
     async def wait_accepted(self) -> None:
@@ -200,18 +200,20 @@ class Fleet:
             self._lose(group, trouble, explained=True)
             return
         # Every job would say the same.
-        for remark in report.get("remarks", ()):
-            if remark not in self._remarked:
-                self._remarked.add(remark)
-                self._report("group-differs", f"{self._backend.label(group.name)}: {remark}")
+        for warning in report.get("warnings", ()):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._report("group-differs", f"{self._backend.label(group.name)}: {warning}")
         group.reports[launcher] = report
         if len(group.reports) < self._backend.nodes:
             return
         now = group.ready_at = self._changed_at = time.monotonic()
-        has = Shape(*(sum(own[key] for own in group.reports.values()) for key in Shape._fields))
+        has = GroupSize(
+            *(sum(own[key] for own in group.reports.values()) for key in GroupSize._fields)
+        )
         self._smallest = min(has.workers, self._smallest)
         _, cores, memory = self.shape or (0, 0, 0)
-        self.shape = Shape(int(self._smallest), cores or has.cores, memory or has.memory)
+        self.shape = GroupSize(int(self._smallest), cores or has.cores, memory or has.memory)
         self._backend.note_ready(group.name)
         if self._backend.walltime:
             self._set_end(group, now + self._backend.walltime - report["age"])
@@ -224,7 +226,7 @@ class Fleet:
 
     def _trouble(self, group: Group, has_members: bool) -> str | None:
         now, timing = time.monotonic(), self._timing
-        seen = self._sightings.get(group.name)
+        seen = self._statuses.get(group.name)
         if group.running_at is None and (has_members or (seen and seen.state != "queued")):
             group.running_at = now
         if has_members:
@@ -265,7 +267,7 @@ class Fleet:
 
     async def _show_waiting(self) -> None:
         queued = (g.name for g in self.groups.values() if g.running_at is None and not g.is_leaving)
-        seen = {self._backend.label(n): self._sightings[n] for n in queued if n in self._sightings}
+        seen = {self._backend.label(n): self._statuses[n] for n in queued if n in self._statuses}
         activities = waiting.activities(seen)
         # Again after each survey, since a restart empties the scheduler's metadata.
         if activities != self.waiting or (activities and self._shown_at < self._surveyed_at):
@@ -275,12 +277,15 @@ class Fleet:
     async def _keep_surveying(self) -> None:
         while not self.is_closed:
             await asyncio.sleep(_STEP_SECONDS)
-            now, pace = time.monotonic(), self._backend.pace
+            now, schedule = (
+                time.monotonic(),
+                getattr(self._backend, "pace", self._backend.poll_schedule),
+            )
             names = [name for name in self._backend.accepted if name in self.groups]
-            if names and pace.is_due(now, -math.inf if self._is_calm() else self._changed_at):
+            if names and schedule.is_due(now, -math.inf if self._is_calm() else self._changed_at):
                 self._surveyed_at = now
                 await self._survey(names)
-                pace.note_question(time.monotonic())
+                schedule.record_poll(time.monotonic())
 
     def _is_calm(self) -> bool:
         """Whether every group has its workers, and has been looked at since it got them."""
@@ -293,17 +298,17 @@ class Fleet:
     async def _survey(self, names: Sequence[str]) -> None:
         asked_at = time.monotonic()
         try:
-            sightings = await self._backend.survey(names)
+            statuses = await self._backend.survey(names)
         except Exception as error:
             logger.info("could not ask what has become of the workers' hosts: %s", error)
             return
-        for name, seen in sightings.items():
+        for name, seen in statuses.items():
             group = self.groups.get(name)
             # It may have begun to run while the answer was on its way.
             if group is None or (seen.state == "queued" and (group.running_at or 0) > asked_at):
-                self._sightings.pop(name, None)
+                self._statuses.pop(name, None)
                 continue
-            self._sightings[name] = seen
+            self._statuses[name] = seen
             if seen.seconds_left is not None and group.ready_at is not None:
                 self._set_end(group, asked_at + seen.seconds_left)
 
@@ -338,7 +343,7 @@ class Fleet:
         elif now < group.renew_at:
             self._backoff.note_failure(group, now)
 
-        seen = self._sightings.get(group.name)
+        seen = self._statuses.get(group.name)
         is_failure = group.ready_at is None and not (seen and seen.was_taken_away)
         explained = explained or bool(seen and seen.never_ran)
         if is_failure:
@@ -392,7 +397,7 @@ class Fleet:
             await asyncio.wait([self._starts[name] for name in names])
             await self._end(names)
             for name in names:
-                for table in (self._starts, self._sightings, self._empty_since, self.groups):
+                for table in (self._starts, self._statuses, self._empty_since, self.groups):
                     table.pop(name, None)
 
         present = [self.groups[group.name] for group in groups if group.name in self.groups]

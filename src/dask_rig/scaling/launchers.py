@@ -1,9 +1,9 @@
-"""What a group's launchers and the cluster agree on: their names, and their remarks."""
+"""What a group's launchers and the cluster agree on: their names, and their warnings."""
 
 from collections.abc import Container
 
 #: The scheduler's metadata under this key holds, by launcher, what it got less of than was asked.
-REMARKS_KEY = "dask-rig-remarks"
+WARNINGS_KEY = "dask-rig-warnings"
 
 
 def on_node(group: str, node: str) -> str:
@@ -21,3 +21,6 @@ def names_of_workers(launcher: str, count: int) -> list[str]:
 
 def group_of_worker(worker: str, groups: Container[str]) -> str | None:
     return group_of(worker, groups) or group_of(worker.rpartition("-")[0], groups)
+
+
+REMARKS_KEY = WARNINGS_KEY

@@ -12,7 +12,7 @@ _FIRST_DELAY, _LONGEST_DELAY = 1.0, 300.0
 _SLACK_SECONDS, _LONGEST_STAGGER = 10.0, 600.0
 
 
-class Shape(NamedTuple):
+class GroupSize(NamedTuple):
     """What one group brings."""
 
     workers: int
@@ -20,7 +20,7 @@ class Shape(NamedTuple):
     memory: int
 
 
-class Wish(NamedTuple):
+class ScalingTarget(NamedTuple):
     """A size in any of these units. None says nothing."""
 
     groups: int | None = None
@@ -28,16 +28,16 @@ class Wish(NamedTuple):
     cores: int | None = None
     memory: int | None = None
 
-    def _ratios(self, shape: Shape | None) -> list[float]:
+    def _ratios(self, shape: GroupSize | None) -> list[float]:
         """Until a group has shown its shape, any amount means one group."""
         amounts = zip(self[1:], shape or (0, 0, 0), strict=True)
         ratios = [n / each if each else float(n > 0) for n, each in amounts if n is not None]
         return ratios if self.groups is None else [*ratios, self.groups]
 
-    def at_least(self, shape: Shape | None) -> int:
+    def at_least(self, shape: GroupSize | None) -> int:
         return math.ceil(max(self._ratios(shape), default=0))
 
-    def at_most(self, shape: Shape | None) -> float:
+    def at_most(self, shape: GroupSize | None) -> float:
         """Rounded down, but not to nothing, which would leave every task waiting."""
         least = min(self._ratios(shape), default=None)
         return math.inf if least is None else max(math.floor(least), int(least > 0))
@@ -159,3 +159,6 @@ class Backoff:
             return count
         self._next_start = now + self.delay
         return 1
+
+
+Wish, Shape = ScalingTarget, GroupSize

@@ -11,7 +11,7 @@ from distributed import SpecCluster
 from dask_rig.launch.drain import hand_over
 from dask_rig.launch.losses import EVENT_TOPIC
 from dask_rig.launch.reports import REPORTS_KEY
-from dask_rig.scaling.launchers import REMARKS_KEY, group_of_worker
+from dask_rig.scaling.launchers import WARNINGS_KEY, group_of_worker
 from dask_rig.scaling.policy import Group
 from dask_rig.scaling.waiting import ACTIVITY_KEYS
 from dask_rig.worker.messages import SAFEKEEPING_KEY
@@ -48,13 +48,13 @@ class SchedulerView:
         """Those that are new, by launcher."""
         reports = await self.ask("get_metadata", keys=[REPORTS_KEY], default={})
         fresh = {name: report for name, report in reports.items() if report}
-        remarks = await self.ask("get_metadata", keys=[REMARKS_KEY], default={}) if fresh else {}
+        warnings = await self.ask("get_metadata", keys=[WARNINGS_KEY], default={}) if fresh else {}
         for name in fresh:
-            fresh[name] = {**fresh[name], "remarks": remarks.get(name) or ()}
+            fresh[name] = {**fresh[name], "warnings": warnings.get(name) or ()}
             with contextlib.suppress(OSError):  # It may have been cleared all the same.
                 await self.ask("set_metadata", keys=[REPORTS_KEY, name], value=None)
-                if name in remarks:
-                    await self.ask("set_metadata", keys=[REMARKS_KEY, name], value=None)
+                if name in warnings:
+                    await self.ask("set_metadata", keys=[WARNINGS_KEY, name], value=None)
         return fresh
 
     async def busy(self, names: Container[str]) -> set[str]:

@@ -8,15 +8,15 @@ from typing import Any
 from distributed.exceptions import WorkerStartTimeoutError
 
 from dask_rig.errors import printable
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 
 ACTIVITY_KEYS = ["dask-rig-activities", "waiting_jobs"]
 
 
-def activities(sightings: Mapping[str, Sighting]) -> list[dict[str, Any]]:
-    """One for each reason. `sightings` are by label, oldest first."""
+def activities(statuses: Mapping[str, GroupStatus]) -> list[dict[str, Any]]:
+    """One for each reason. `statuses` are by label, oldest first."""
     by_reason: defaultdict[str, dict[str, float | None]] = defaultdict(dict)
-    for label, seen in sightings.items():
+    for label, seen in statuses.items():
         if seen.state == "queued":
             by_reason[printable(" ".join(seen.note.split()))][label] = seen.starts_at
     return [_activity(reason, starts) for reason, starts in by_reason.items()]

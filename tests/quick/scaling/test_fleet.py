@@ -7,7 +7,7 @@ import pytest
 from dask_rig.lifecycle import Lifecycle
 from dask_rig.scaling.backend import Backend
 from dask_rig.scaling.fleet import Fleet, Timing
-from dask_rig.scaling.policy import Shape, Wish
+from dask_rig.scaling.policy import GroupSize, ScalingTarget
 from dask_rig.scaling.states import FLEET_MOVES, FleetState
 
 
@@ -65,9 +65,9 @@ class SchedulerView:
 async def opened(provider, groups):
     scheduler_view = SchedulerView(provider)
     fleet = Fleet(
-        provider, scheduler_view, Timing(join=99, retire=9), Shape(1, 1, 1), lambda _: None
+        provider, scheduler_view, Timing(join=99, retire=9), GroupSize(1, 1, 1), lambda _: None
     )
-    fleet.wish = Wish(groups=groups)
+    fleet.target = ScalingTarget(groups=groups)
     await fleet.open("c")
     return fleet, scheduler_view
 
@@ -98,7 +98,7 @@ def test_under_a_cap_a_replacement_waits_for_the_job_that_it_replaces():
     async def main():
         fleet, _ = await opened(provider := Provider(), 2)
         await until(lambda: fleet.is_complete)
-        fleet.cap = Wish(workers=2)
+        fleet.cap = ScalingTarget(workers=2)
         expiring = fleet.groups["c-0"]
         expiring.renew_at = 0
         await fleet.step()
@@ -117,7 +117,7 @@ def test_closing_tries_again_what_could_not_be_stopped():
         provider = Provider()
         fleet, scheduler_view = await opened(provider, 1)
         await until(lambda: fleet.is_complete)
-        provider.is_down, fleet.wish = True, Wish(groups=0)
+        provider.is_down, fleet.target = True, ScalingTarget(groups=0)
         await until(lambda: "group-left-behind" in scheduler_view.events)
         provider.is_down = False
         assert provider.running
@@ -135,7 +135,7 @@ def test_a_success_ends_the_back_off_even_if_the_failure_was_raised():
         await until(lambda: scheduler_view.events.count("group-failed") == 2)
         provider.is_down, fleet.failure = False, None
         await until(lambda: fleet.is_complete)
-        fleet.wish = Wish(groups=9)
+        fleet.target = ScalingTarget(groups=9)
         await fleet.step()
         assert len(fleet.groups) == 9
         await fleet.close()

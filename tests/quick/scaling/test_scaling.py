@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 from dask_rig.scaling.launchers import group_of_worker
-from dask_rig.scaling.pace import Pace
-from dask_rig.scaling.policy import Backoff, Group, Shape, Wish, decide, set_deadlines
+from dask_rig.scaling.policy import Backoff, Group, GroupSize, ScalingTarget, decide, set_deadlines
+from dask_rig.scaling.poll_schedule import PollSchedule
 from dask_rig.scaling.states import GroupState
 from dask_rig.scaling.waiting import activities
 
-FOUR = Shape(workers=4, cores=32, memory=200)
+FOUR = GroupSize(workers=4, cores=32, memory=200)
 
 
 def groups(states):
@@ -37,23 +37,26 @@ def outcome(decision):
 
 
 @pytest.mark.parametrize(
-    ("wish", "least", "most"),
+    ("target", "least", "most"),
     [
-        (Wish(), 0, math.inf),
-        (Wish(workers=0), 0, 0),
-        (Wish(workers=1), 1, 1),
-        (Wish(workers=9), 3, 2),
-        (Wish(groups=3, workers=4), 3, 1),
-        (Wish(cores=65), 3, 2),
-        (Wish(memory=400), 2, 2),
+        (ScalingTarget(), 0, math.inf),
+        (ScalingTarget(workers=0), 0, 0),
+        (ScalingTarget(workers=1), 1, 1),
+        (ScalingTarget(workers=9), 3, 2),
+        (ScalingTarget(groups=3, workers=4), 3, 1),
+        (ScalingTarget(cores=65), 3, 2),
+        (ScalingTarget(memory=400), 2, 2),
     ],
 )
-def test_amounts_round_to_whole_groups(wish, least, most):
-    assert (wish.at_least(FOUR), wish.at_most(FOUR)) == (least, most)
+def test_amounts_round_to_whole_groups(target, least, most):
+    assert (target.at_least(FOUR), target.at_most(FOUR)) == (least, most)
 
 
 def test_one_group_goes_ahead_to_show_the_shape():
-    assert [wish.at_least(None) for wish in (Wish(workers=99), Wish(groups=5), Wish())] == [1, 5, 0]
+    assert [
+        target.at_least(None)
+        for target in (ScalingTarget(workers=99), ScalingTarget(groups=5), ScalingTarget())
+    ] == [1, 5, 0]
 
 
 @pytest.mark.parametrize(
@@ -113,24 +116,24 @@ def test_the_last_job_works_until_it_must_park():
 
 
 def test_a_queue_is_asked_less_and_less_and_never_much():
-    def questions(pace, changed_at):
+    def questions(schedule, changed_at):
         for now in range(3600):
-            if pace.is_due(now, changed_at(now)):
-                pace.note_question(now)
+            if schedule.is_due(now, changed_at(now)):
+                schedule.record_poll(now)
                 yield now
 
-    calm = list(questions(Pace(2, 60, 30, 20), lambda now: 0))
+    calm = list(questions(PollSchedule(2, 60, 30, 20), lambda now: 0))
     assert calm[:9] == [0, 2, 4, 8, 16, 32, 64, 124, 184]
-    assert len(list(questions(Pace(2, 60, 30, 20), lambda now: now))) == 3600 // 30 + 19
-    assert list(questions(Pace(90, 90, 90), lambda now: now)) == list(range(0, 3600, 90))
+    assert len(list(questions(PollSchedule(2, 60, 30, 20), lambda now: now))) == 3600 // 30 + 19
+    assert list(questions(PollSchedule(90, 90, 90), lambda now: now)) == list(range(0, 3600, 90))
 
 
 def test_waiting_jobs_are_told_by_reason():
     seen = {
-        "job 1": Sighting("running"),
-        "job 2": Sighting("queued", "Priority", starts_at=2e9),
-        "job 3": Sighting("queued", ""),
-        "job 4": Sighting("queued", "Priority", starts_at=1.9e9),
+        "job 1": GroupStatus("running"),
+        "job 2": GroupStatus("queued", "Priority", starts_at=2e9),
+        "job 3": GroupStatus("queued", ""),
+        "job 4": GroupStatus("queued", "Priority", starts_at=1.9e9),
     }
     first, second = activities(seen)
     assert (first["jobs"], first["estimated_start"]) == (["job 2", "job 4"], 1.9e9)
