@@ -17,6 +17,7 @@ import distributed.system_monitor
 import distributed.worker
 import pynvml
 from dask import _task_spec as task_spec
+from dask.typing import Key
 from distributed import (
     Adaptive,
     Reschedule,
@@ -28,8 +29,8 @@ from distributed import (
 )
 from distributed import worker_state_machine as events
 from distributed.core import ConnectionPool as ConnectionPool
+from distributed.core import PooledRPCCall, error_message, rpc
 from distributed.core import Server as Server
-from distributed.core import error_message
 from distributed.core import send_recv as send_recv
 from distributed.deploy.cluster import Cluster
 from distributed.diagnostics import nvml
@@ -48,6 +49,8 @@ from dask_rig.errors import RigError
 logger = logging.getLogger("dask_rig")
 
 DaskThreadPoolExecutor = threadpoolexecutor.ThreadPoolExecutor
+#: Such as `client.scheduler`. Its attributes call the scheduler's handlers.
+SchedulerRpc = PooledRPCCall | rpc
 
 
 def _start_nvml_if_possible() -> None:
@@ -94,6 +97,12 @@ def key_run_by(function: Callable[..., Any]) -> Any:
     if "func" not in cells or cells["func"].cell_contents is not distributed.worker._run_task:
         return None
     return cells["args"].cell_contents[3]
+
+
+def runs_in_executor(worker: Worker, key: Key) -> bool:
+    """A task that is a coroutine runs on the event loop."""
+    task = worker.state.tasks.get(key)
+    return bool(task and task.run_spec and not task.run_spec.is_coro)
 
 
 def error_in(outcome: dict[str, Any]) -> BaseException | None:
@@ -281,6 +290,16 @@ def correct_size(worker: Worker, key: Any, size: int) -> None:
     task = worker.state.tasks[key]
     worker.state.nbytes += size - (task.nbytes or 0)
     task.nbytes = size
+
+
+def schedulers_on_this_loop() -> list[Scheduler]:
+    """A scheduler unpickles a graph on its own loop."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        return []
+    running = (each for each in list(Scheduler._instances) if each.status == Status.running)
+    return [each for each in running if each.loop.asyncio_loop is loop]  # type: ignore[attr-defined]
 
 
 def is_scheduler_in_this_process(address: str) -> bool:

@@ -11,6 +11,7 @@ from distributed.utils import get_ip_interface
 from dask_rig import monitor
 from dask_rig._upstream import distributed as upstream
 from dask_rig.errors import LaunchError
+from dask_rig.launch import safekeeping
 from dask_rig.network.keys import protocol_of
 from dask_rig.options import Options
 
@@ -33,8 +34,14 @@ def scheduler_error(error: BaseException, port: int) -> LaunchError:
 def make_scheduler(**options: Any) -> Scheduler:
     with upstream.servers_without_gpu_metrics():
         scheduler = Scheduler(**options)
-    monitor.attach(scheduler)
+    extend(scheduler)
     return scheduler
+
+
+def extend(scheduler: Scheduler) -> None:
+    """With the parts that dask-rig's own clusters have from the start."""
+    monitor.attach(scheduler)
+    safekeeping.attach(scheduler)
 
 
 def scheduler_options(options: Options, security: Security, dashboard: Any) -> dict[str, Any]:

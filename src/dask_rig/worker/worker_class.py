@@ -1,13 +1,36 @@
 """The class that a worker is made from: the user's, with ours in front."""
 
+import contextvars
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from dask.typing import Key
 from distributed import Worker
 from distributed.utils import import_term
 
+from dask_rig._upstream.distributed import runs_in_executor
 from dask_rig.errors import OptionError
 from dask_rig.process.shared_page import SharedPage
+
+#: The key of the task that `Worker.execute` is about to submit, by the event loop's thread.
+_unsubmitted: contextvars.ContextVar[dict[int, Key]] = contextvars.ContextVar("unsubmitted")
+
+
+def take_task_key() -> Key | None:
+    """In an executor's `submit`: the key, if what is being submitted is the run of a task."""
+    return _unsubmitted.get({}).pop(threading.get_ident(), None)
+
+
+class _KeyMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
+    async def execute(self, key: Key, *, stimulus_id: str) -> Any:
+        reset = _unsubmitted.set(
+            {threading.get_ident(): key} if runs_in_executor(self, key) else {}
+        )
+        try:
+            return await super().execute(key, stimulus_id=stimulus_id)
+        finally:
+            _unsubmitted.reset(reset)
 
 
 def compose(
@@ -32,4 +55,4 @@ def compose(
         "__module__": base.__module__,
         "local_directory": property(lambda worker: vars(worker)["local_directory"], note_scratch),
     }
-    return type(base.__name__, (*mixins, base), namespace)
+    return type(base.__name__, (*mixins, _KeyMixin, base), namespace)

@@ -1,0 +1,64 @@
+"""The table of patches, and the function that applies one."""
+
+import types
+
+import pytest
+
+from dask_rig._upstream import patches
+from dask_rig._upstream.patches import Has, Patch, Uses
+from dask_rig.errors import LaunchError
+
+
+def row(purpose, *checks):
+    return Patch("worker", "`thing`", "Because.", purpose, checks)
+
+
+def doubled(usual):
+    return lambda: 2 * usual()
+
+
+@pytest.mark.parametrize("name", patches.table())
+def test_each_check_passes_with_the_installed_libraries(name):
+    assert patches.failure_of(patches.table()[name]) is None
+
+
+def test_attributes_and_items_are_wrapped():
+    owner, handlers = types.SimpleNamespace(one=lambda: 1), {"task-one": lambda: 1}
+    fine = row("correctness", Has("shutil:copy", "src dst"), Uses("shutil:copy", "copyfile"))
+    assert patches.apply(fine, owner, one=doubled)
+    assert patches.apply(fine, handlers, **{"task-one": doubled})
+    assert (owner.one(), handlers["task-one"]()) == (2, 2)
+
+
+def test_a_module_is_not_wrapped_twice_by_one_patch():
+    module = types.ModuleType("module")
+    module.one = lambda: 1
+    for _ in range(3):
+        patches.apply(row("speed"), module, one=doubled)
+    assert module.one() == 2
+
+
+FAILING = [
+    (Has("shutil:gone"), "shutil:gone is missing"),
+    (Has("no_such_module:name"), "no_such_module:name is missing"),
+    (Has("shutil:copy", "src target"), "shutil:copy does not take target"),
+    (Uses("shutil:copy", "copyfile rmtree"), "shutil:copy does not use rmtree"),
+]
+
+
+@pytest.mark.parametrize(("check", "cause"), FAILING)
+def test_a_failed_check_is_an_error_for_correctness_and_switches_off_for_speed(check, cause):
+    owner = types.SimpleNamespace(one=lambda: 1)
+    with pytest.raises(LaunchError, match=rf"{cause}.*; .*distributed 2026\.7\.1 to 20"):
+        patches.apply(row("correctness", check), owner, one=doubled)
+    assert not patches.apply(row("speed", check), owner, one=doubled)
+    assert owner.one() == 1
+
+
+def test_nothing_is_replaced_if_one_of_the_targets_is_gone():
+    handlers = {"one": lambda: 1}
+    assert not patches.apply(row("speed"), handlers, one=doubled, two=doubled)
+    with pytest.raises(LaunchError, match="there is no two"):
+        patches.apply(row("correctness"), handlers, one=doubled, two=doubled)
+    assert handlers.keys() == {"one"}
+    assert handlers["one"]() == 1
