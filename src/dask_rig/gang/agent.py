@@ -111,7 +111,7 @@ class _RankProcess:
             call=self._call,
             is_script=self._order["is_script"],
             layout=self._order["layout"],
-            hands=self._order["hands"],
+            plans=self._order["plans"],
             is_sharing=self._order["is_sharing"],
             host=self._worker.ip,
             scheduler=(self._worker.scheduler.address, self._worker.security),

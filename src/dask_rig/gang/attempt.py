@@ -10,9 +10,9 @@ from distributed import Scheduler, connect
 
 from dask_rig.gang import placement
 from dask_rig.gang.agent import install_agent
-from dask_rig.gang.dealing import Hand
 from dask_rig.gang.placement import RankSlot
-from dask_rig.gang.turns import listed
+from dask_rig.gang.queue import listed
+from dask_rig.gang.sharding import ShardPlan
 
 # A rank's death makes its peers raise, and their errors can reach us first.
 _CAUSE_SECONDS = 0.3
@@ -51,7 +51,7 @@ class Attempt:
             return f"GPU tasks are finishing, or results are spilling, on {listed(names)}"
         return None
 
-    async def run(self, hands: Sequence[Sequence[Hand]]) -> list[bytes]:
+    async def run(self, plans: Sequence[Sequence[ShardPlan]]) -> list[bytes]:
         """Each rank's serialised result. No rank is left running, however it ends."""
         workers = self._workers
         self._links = {at: asyncio.ensure_future(self._relay(at)) for at in workers}
@@ -59,7 +59,7 @@ class Attempt:
         try:
             for _ in workers:
                 await self._next("held")
-            await self._start_ranks(hands)
+            await self._start_ranks(plans)
             master = await self._next("master")
             await self._tell_all({"op": "go", "host": master["host"], "port": master["port"]})
             await self._client.write({"op": "started", "size": len(self._slots)})
@@ -97,7 +97,7 @@ class Attempt:
         with contextlib.suppress(OSError):  # Its listener will say that it has gone.
             await self._comms[address].write(message)
 
-    async def _start_ranks(self, hands: Sequence[Sequence[Hand]]) -> None:
+    async def _start_ranks(self, plans: Sequence[Sequence[ShardPlan]]) -> None:
         request = self._request
         environments = placement.rank_environments(
             self._slots, request["id"], self._number, request["retries"]
@@ -109,7 +109,7 @@ class Attempt:
                 {
                     "rank": rank,
                     "environ": environments[rank],
-                    "hands": hands[rank],
+                    "plans": plans[rank],
                     **{name: request[name] for name in ("layout", "is_script", "is_sharing")},
                 }
                 for rank, slot in enumerate(self._slots)

@@ -18,10 +18,10 @@ from dask_rig._upstream.scheduler_records import is_serving
 from dask_rig._upstream.steering import raise_adaptive_target
 from dask_rig.background import Background
 from dask_rig.errors import printable
-from dask_rig.gang import dealing, placement, turns
+from dask_rig.gang import placement, queue, sharding
 from dask_rig.gang.attempt import Attempt, Failure
-from dask_rig.gang.dealing import Source
 from dask_rig.gang.placement import RankSlot
+from dask_rig.gang.sharding import CollectionInfo
 from dask_rig.planning.records import counted
 
 WAITING_FOR_DATA = "its data is being computed"
@@ -30,11 +30,11 @@ _ACTIVITY = ["dask-rig-activities", "waiting_gangs"]
 
 
 @dataclass(eq=False)
-class _Claim:
+class _GangState:
     request: dict[str, Any]
     size: int | None
     #: None until the client has measured the data.
-    sources: list[Source] | None
+    sources: list[CollectionInfo] | None
     #: Set while it is in the queue, and done when it may leave that.
     turn: "asyncio.Future[None] | None" = None
     slots: Sequence[RankSlot] = ()
@@ -47,11 +47,11 @@ class _Claim:
     short_since: float = 0.0
 
     @property
-    def wish(self) -> turns.Wish:
+    def wish(self) -> queue.GangRequest:
         request = self.request
         among = request["workers"] and tuple(request["workers"])
         label = f"{request['name']} ({request['id'][:8]})"
-        return turns.Wish(label, self.size, among, request["is_sharing"])
+        return queue.GangRequest(label, self.size, among, request["is_sharing"])
 
     @property
     def is_queued(self) -> bool:
@@ -69,7 +69,7 @@ class Coordinator(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._claims: list[_Claim] = []
+        self._claims: list[_GangState] = []
         self._background = Background("the queue of gangs")
         self._watching: asyncio.Task[None] | None = None
         scheduler.handlers.update(rig_gang=self._serve)
@@ -109,7 +109,7 @@ class Coordinator(SchedulerPlugin):
         return [worker for worker in workers if worker.address not in held]
 
     async def _serve(self, comm: Any, request: dict[str, Any]) -> Status:
-        claim = _Claim(request, request["size"], None if request["layout"] else [])
+        claim = _GangState(request, request["size"], None if request["layout"] else [])
         running = asyncio.ensure_future(self._run(comm, claim))
         leaving = asyncio.ensure_future(_listen(comm, claim))
         telling = asyncio.ensure_future(_tell_reasons(comm, claim))
@@ -131,20 +131,20 @@ class Coordinator(SchedulerPlugin):
         await asyncio.gather(leaving, return_exceptions=True)
         return Status.dont_reply
 
-    async def _run(self, client: Any, claim: _Claim) -> dict[str, Any]:
+    async def _run(self, client: Any, claim: _GangState) -> dict[str, Any]:
         request = claim.request
         self._claims.append(claim)
         if self._watching is None or self._watching.done():
             self._watching = self._background.start(self._watch())
         try:
-            number, hands = 0, None
+            number, plans = 0, None
             while True:
                 await self._wait_for_turn(claim)
                 # Once only, so that a retry goes on from its checkpoint with the same rows.
-                hands = hands or self._deal(claim)
+                plans = plans or self._plan_shards(claim)
                 claim.attempt = Attempt(self._scheduler, client, request, claim.slots, number)
                 try:
-                    return {"op": "finished", "results": await claim.attempt.run(hands)}
+                    return {"op": "finished", "results": await claim.attempt.run(plans)}
                 except Failure as failure:
                     if number == request["retries"] or "rank" not in failure.details:
                         raise
@@ -154,7 +154,7 @@ class Coordinator(SchedulerPlugin):
             self._claims.remove(claim)
             self._move_queue()
 
-    async def _wait_for_turn(self, claim: _Claim) -> None:
+    async def _wait_for_turn(self, claim: _GangState) -> None:
         """It holds no worker while data is being computed, since that may need their GPUs."""
         while True:
             while not self._has_data(claim):
@@ -168,7 +168,7 @@ class Coordinator(SchedulerPlugin):
             self._move_queue()
             await claim.turn
 
-    def _has_data(self, claim: _Claim) -> bool:
+    def _has_data(self, claim: _GangState) -> bool:
         for key in (key for source in claim.sources or () for key in source.keys):
             state = task.state if (task := self._scheduler.tasks.get(key)) else "forgotten"
             if state in ("forgotten", "released", "erred"):
@@ -180,14 +180,16 @@ class Coordinator(SchedulerPlugin):
                 return False
         return claim.sources is not None
 
-    def _deal(self, claim: _Claim) -> list[list[dealing.Hand]]:
+    def _plan_shards(self, claim: _GangState) -> list[list[sharding.ShardPlan]]:
         sources, tasks = claim.sources or (), self._scheduler.tasks
         keys = (key for source in sources for key in source.keys)
         holders = {key: [worker.address for worker in tasks[key].who_has or ()] for key in keys}
         nodes = {address: worker["launcher"] for address, worker in self._workers().items()}
         try:
-            return dealing.deal(sources, claim.request["split"], claim.slots, holders, nodes)
-        except dealing.TooLittleDataError as error:
+            return sharding.plan_shards(
+                sources, claim.request["split"], claim.slots, holders, nodes
+            )
+        except sharding.TooLittleDataError as error:
             raise Failure(str(error)) from None
 
     async def _watch(self) -> None:
@@ -196,9 +198,9 @@ class Coordinator(SchedulerPlugin):
             self._move_queue()
 
     def _move_queue(self) -> None:
-        if queue := [claim for claim in self._claims if claim.is_queued]:
-            taken = turns.take_turns([c.wish for c in queue], self._workers(), self._holders())
-            for claim, turn in zip(queue, taken, strict=True):
+        if queued := [claim for claim in self._claims if claim.is_queued]:
+            taken = queue.schedule([c.wish for c in queued], self._workers(), self._holders())
+            for claim, turn in zip(queued, taken, strict=True):
                 _apply(turn, claim)
         for claim in self._claims:
             if claim.attempt is not None:
@@ -208,7 +210,7 @@ class Coordinator(SchedulerPlugin):
         )
 
 
-def _apply(turn: turns.Turn, claim: _Claim) -> None:
+def _apply(turn: queue.Decision, claim: _GangState) -> None:
     """Only time in a cluster that is too small counts against `wait`."""
     assert claim.turn is not None
     claim.size, claim.slots, wait = turn.size, turn.slots, claim.request["wait"]
@@ -216,28 +218,28 @@ def _apply(turn: turns.Turn, claim: _Claim) -> None:
     if turn.slots:
         claim.turn.set_result(None)
     elif turn.is_refused:
-        claim.turn.set_exception(Failure(f"{turn.reason}; {turn.mend}"))
-    elif turn.mend is None:
+        claim.turn.set_exception(Failure(f"{turn.reason}; {turn.fix}"))
+    elif turn.fix is None:
         claim.short_since = time.monotonic()
     elif time.monotonic() - claim.short_since > wait:
         head = f"a gang of {turn.size or 'any size'} cannot start: after {wait:g} s"
-        claim.turn.set_exception(Failure(f"{head} {turn.reason}; {turn.mend}"))
+        claim.turn.set_exception(Failure(f"{head} {turn.reason}; {turn.fix}"))
 
 
-def _activity(claim: _Claim) -> dict[str, Any]:
+def _activity(claim: _GangState) -> dict[str, Any]:
     of_size = f" of {counted(claim.size, 'rank')}" if claim.size else ""
     text = f"Gang {claim.wish.label}{of_size} waits: {claim.reason}"
     facts = {"id": claim.request["id"], "name": claim.request["name"], "size": claim.size}
     return {"text": printable(text, keep=""), **facts, "reason": claim.reason, "since": claim.since}
 
 
-async def _listen(client: Any, claim: _Claim) -> None:
+async def _listen(client: Any, claim: _GangState) -> None:
     """Anything else from the client, or its leaving, cancels the gang."""
     while (message := await client.read())["op"] == "measured":
-        claim.sources = [Source(*source) for source in message["sources"]]
+        claim.sources = [CollectionInfo(*source) for source in message["sources"]]
 
 
-async def _tell_reasons(client: Any, claim: _Claim) -> None:
+async def _tell_reasons(client: Any, claim: _GangState) -> None:
     while await claim.has_news.wait():
         claim.has_news.clear()
         await client.write({"op": "waiting", "reason": claim.reason})

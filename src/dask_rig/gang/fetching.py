@@ -9,10 +9,10 @@ from typing import Any
 
 from distributed import Security
 
+from dask_rig import rows
 from dask_rig._upstream.distributed import ConnectionPool, gather_from_workers
 from dask_rig.errors import GangError
-from dask_rig import rows
-from dask_rig.gang.dealing import Hand, Piece
+from dask_rig.gang.sharding import PartitionSlice, ShardPlan
 
 # A partition whose worker has died may be on its way to being computed again.
 _FETCH_SECONDS = 60.0
@@ -22,16 +22,16 @@ Contact = tuple[str, Security]
 
 
 def read(
-    scheduler: Contact, hands: Sequence[Hand], numbers: Iterable[int], ahead: int
+    scheduler: Contact, plans: Sequence[ShardPlan], numbers: Iterable[int], ahead: int
 ) -> Iterator[list[Any]]:
-    """Those partitions of each hand, with `ahead` more on their way meanwhile."""
+    """Those partitions of each plan, with `ahead` more on their way meanwhile."""
     # A coarse collection's partition serves many of a fine one's, so the latest is kept.
-    latest: list[dict[Any, Any]] = [{} for _ in hands]
+    latest: list[dict[Any, Any]] = [{} for _ in plans]
 
     def fetch(number: int) -> list[list[Any]]:
         return [
-            [_piece(scheduler, piece, kept) for piece in hand.partitions[number]]
-            for hand, kept in zip(hands, latest, strict=True)
+            [_piece(scheduler, piece, kept) for piece in plan.partitions[number]]
+            for plan, kept in zip(plans, latest, strict=True)
         ]
 
     # Even with nothing ahead, since the caller may be running an event loop of its own.
@@ -49,7 +49,7 @@ def read(
         thread.shutdown(wait=False, cancel_futures=True)
 
 
-def _piece(scheduler: Contact, piece: Piece, kept: dict[Any, Any]) -> Any:
+def _piece(scheduler: Contact, piece: PartitionSlice, kept: dict[Any, Any]) -> Any:
     key, start, stop, length = piece
     value = kept[key] if key in kept else asyncio.run(_fetch(scheduler, key))
     kept.clear()

@@ -30,9 +30,9 @@ from dask_rig.errors import (
 )
 from dask_rig.gang import partitions
 from dask_rig.gang.coordinator import WAITING_FOR_DATA, Coordinator
-from dask_rig.gang.dealing import SPLITS
 from dask_rig.gang.display import LabelledOutput, progress_line
 from dask_rig.gang.script import run_script
+from dask_rig.gang.sharding import SPLITS
 from dask_rig.options import values
 from dask_rig.script import by_value
 
@@ -80,7 +80,7 @@ def _door_of(client: Client) -> _Door:
 
 
 def _refuse_gangs_in_gather(client: Client) -> None:
-    """It hands back whatever is not a future, at once, and gives that no way to object."""
+    """It plans back whatever is not a future, at once, and gives that no way to object."""
     gather: Callable[..., Any] = client.gather
 
     @functools.wraps(gather)

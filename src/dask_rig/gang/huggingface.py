@@ -9,7 +9,7 @@ import transformers
 
 from dask_rig._upstream.transformers import LoaderHook
 from dask_rig.errors import GangError
-from dask_rig.gang.loader import HandedOn, as_array, named_columns
+from dask_rig.gang.loader import PassThroughDataset, as_array, named_columns
 from dask_rig.gang.rank import current
 from dask_rig.gang.shard import Shard
 
@@ -51,7 +51,7 @@ class ShardMixin(LoaderHook):
         options = {name: getattr(args, f"dataloader_{name}", None) for name in _LOADER_OPTIONS}
         # As a batch sampler, which Accelerate knows how to wind forward after a checkpoint.
         loader = torch.utils.data.DataLoader(
-            HandedOn(len(batches.dataset)),
+            PassThroughDataset(len(batches.dataset)),
             batch_sampler=batches.sampler,
             collate_fn=functools.partial(_collate, collator),
             **options,

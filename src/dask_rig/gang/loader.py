@@ -1,6 +1,6 @@
 """A shard as a torch DataLoader.
 
-The sampler yields the batches themselves, and the dataset hands them on. So partitions are
+The sampler yields the batches themselves, and the dataset plans them on. So partitions are
 fetched once, by the rank, and order and length are the same with any number of loader workers.
 """
 
@@ -63,7 +63,7 @@ class BatchSampler(DistributedSampler):  # type: ignore[misc]
         return self._is_told or self._is_restored
 
 
-class HandedOn:
+class PassThroughDataset:
     """The dataset. Its length is the rows of all the ranks, as with any DistributedSampler."""
 
     def __init__(self, rows: int) -> None:
@@ -113,7 +113,7 @@ def batch_loader(
     for name in sorted({"dataset", "batch_size", "sampler", "batch_sampler"} & set(options)):
         raise OptionError(f"a shard's loader makes its own batches; drop {name}")
     return ShardLoader(
-        HandedOn(sum(epochs.counts)),
+        PassThroughDataset(sum(epochs.counts)),
         batch_size=None,
         sampler=BatchSampler(epochs),
         collate_fn=collate_fn or as_tensors,

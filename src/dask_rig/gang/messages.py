@@ -11,8 +11,8 @@ class RankSetup(NamedTuple):
     is_script: bool
     #: Pickled, as `partitions.Data` has it. None without data.
     layout: bytes | None
-    #: Its `Hand` of each collection, as plain tuples.
-    hands: Any
+    #: Its `ShardPlan` of each collection, as plain tuples.
+    plans: Any
     #: Whether it has its worker's share of a GPU, not all of it.
     is_sharing: bool
     host: str

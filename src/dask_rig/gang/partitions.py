@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from distributed import Client, Future, futures_of
 
-from dask_rig.errors import OptionError
 from dask_rig import rows
-from dask_rig.gang.dealing import Source
+from dask_rig.errors import OptionError
+from dask_rig.gang.sharding import CollectionInfo
 
 _ONLY_VARIABLE = "dask-rig-values"
 
@@ -48,13 +48,13 @@ def start_computing(client: Client, data: Any, ranks: int | None) -> Data:
     return Data(layout, [futures[number] for number in range(len(collections))])
 
 
-async def measure(client: Client, data: Data) -> list[Source]:
+async def measure(client: Client, data: Data) -> list[CollectionInfo]:
     """Once the partitions are computed. Raises what any of them raised."""
     sources = []
     for futures in data.futures:
         counts, can_cut = zip(*await client.gather(client.map(_measure, futures)), strict=True)
         keys = [future.key for future in futures]
-        sources.append(Source(keys, None if None in counts else counts, all(can_cut)))
+        sources.append(CollectionInfo(keys, None if None in counts else counts, all(can_cut)))
     return sources
 
 

@@ -15,9 +15,9 @@ import dask.config
 from distributed.protocol.serialize import serialize_bytes
 
 from dask_rig.errors import GangError
-from dask_rig.gang.dealing import Hand, Piece
 from dask_rig.gang.messages import Master, Raised, RankSetup, Report, Result
 from dask_rig.gang.shard import Shard
+from dask_rig.gang.sharding import PartitionSlice, ShardPlan
 from dask_rig.import_hooks import when_imported
 from dask_rig.process.channel import Channel
 from dask_rig.script import pickling
@@ -114,11 +114,13 @@ def main(setup: RankSetup, worker: Channel, _: object) -> int:
 def _shard_of(rank: int, setup: RankSetup) -> Shard | None:
     if setup.layout is None:
         return None
-    hands = [
-        Hand([[Piece(*piece) for piece in pieces] for pieces in partitions], rows, group)
-        for partitions, rows, group in setup.hands
+    plans = [
+        ShardPlan(
+            [[PartitionSlice(*piece) for piece in pieces] for pieces in partitions], rows, group
+        )
+        for partitions, rows, group in setup.plans
     ]
-    return Shard(pickle.loads(setup.layout), hands, rank, setup.scheduler)
+    return Shard(pickle.loads(setup.layout), plans, rank, setup.scheduler)
 
 
 def _hold_torch_to_share() -> None:

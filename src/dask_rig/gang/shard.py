@@ -6,11 +6,11 @@ from typing import Any
 
 from dask_rig.errors import GangError, OptionError, RigWarning
 from dask_rig.gang import fetching
-from dask_rig.gang.dealing import Hand
 from dask_rig.gang.epochs import Epochs
-from dask_rig.rows import count_rows as count_rows
-from dask_rig.rows import concat_rows, slice_rows
+from dask_rig.gang.sharding import ShardPlan
 from dask_rig.options import values
+from dask_rig.rows import concat_rows, slice_rows
+from dask_rig.rows import count_rows as count_rows
 
 
 class Shard(Sequence[Any]):
@@ -20,9 +20,9 @@ class Shard(Sequence[Any]):
     """
 
     def __init__(
-        self, layout: Any, hands: Sequence[Hand], rank: int, scheduler: fetching.Contact
+        self, layout: Any, plans: Sequence[ShardPlan], rank: int, scheduler: fetching.Contact
     ) -> None:
-        self._layout, self._hands, self._rank, self._scheduler = layout, hands, rank, scheduler
+        self._layout, self._hands, self._rank, self._scheduler = layout, plans, rank, scheduler
 
     @property
     def parts(self) -> Any:
@@ -152,19 +152,19 @@ class Shard(Sequence[Any]):
             return
         why = "so that every rank takes the same steps"
         if max(counts) - min(counts) > 1:
-            why += "; these partitions were dealt whole, so give them equal lengths"
+            why += "; these partitions were assigned whole, so give them equal lengths"
         message = f"leaving out {lost:,} of {sum(counts):,} rows, {why}"
         warnings.warn(message, RigWarning, stacklevel=stacklevel)
 
-    def _aligned(self) -> list[Hand]:
-        hands = [self._hands[number] for number in _numbers_in(self._layout)]
-        if len({hand.group for hand in hands}) > 1:
-            totals = _filled(self._layout, (hand.rows and sum(hand.rows) for hand in hands))
+    def _aligned(self) -> list[ShardPlan]:
+        plans = [self._hands[number] for number in _numbers_in(self._layout)]
+        if len({plan.group for plan in plans}) > 1:
+            totals = _filled(self._layout, (plan.rows and sum(plan.rows) for plan in plans))
             raise GangError(
                 f"these collections do not line up, with rows {totals}; if they are separate "
                 "sets, take each from shard.parts, and otherwise give them the same rows"
             )
-        return hands
+        return plans
 
     def _row_counts(self) -> Sequence[int]:
         if (counts := self._aligned()[0].rows) is None:

@@ -31,21 +31,21 @@ def remark_on_bare_sizes(options: Options, remarks: Remarks) -> None:
     """A worker runs with these however small they are, and tests use that to force spilling."""
     for name in ("device_memory_limit", "pinned_memory_limit", *_RMM_SIZES):
         if lacks_unit(size := getattr(options, name), LEAST_DEVICE_MEMORY):
-            mend = "1.0 means the whole card" if size == 1 else unit_advice(size)
-            remarks.warn(f"{name} is {counted(size, 'byte')}; {mend}")
+            fix = "1.0 means the whole card" if size == 1 else unit_advice(size)
+            remarks.warn(f"{name} is {counted(size, 'byte')}; {fix}")
 
 
 def rmm_sizes(placement: Placement, sharers: int) -> dict[str, Any]:
     """In bytes, with fractions taken of the worker's share of its card."""
     sizes: dict[str, Any] = {}
     for name in _RMM_SIZES if placement.gpus else ():
-        if (wish := getattr(placement.options, name)) is None:
+        if (wanted := getattr(placement.options, name)) is None:
             continue
         gpu = placement.gpus[0]
         share = gpu.memory and gpu.memory // sharers
-        if isinstance(wish, Share) and not share:
+        if isinstance(wanted, Share) and not share:
             raise OptionError(f"the size of GPU {gpu.label} is unknown; give {name} in bytes")
-        size = wish.of(share or 0) if isinstance(wish, Share) else wish
+        size = wanted.of(share or 0) if isinstance(wanted, Share) else wanted
         if size < _RMM_ALIGNMENT:
             raise OptionError(f"{name} is only {size} bytes; add a unit, or write 1.0 for the card")
         if (
@@ -69,15 +69,15 @@ def rmm_sizes(placement: Placement, sharers: int) -> dict[str, Any]:
 
 
 def pinned_memory_limit(placement: Placement, host_share: int) -> int | None:
-    wish = placement.options.pinned_memory_limit
+    wanted = placement.options.pinned_memory_limit
     if (
         not placement.gpus
         or placement.gpus[0].unified
         or placement.gpus[0].vendor == "amd"
-        or wish is None
+        or wanted is None
     ):
         return None
-    return wish.of(host_share) if isinstance(wish, Share) else int(min(wish, host_share))
+    return wanted.of(host_share) if isinstance(wanted, Share) else int(min(wanted, host_share))
 
 
 def sharing_caps(placement: Placement, sharers: int) -> dict[str, str]:

@@ -37,7 +37,7 @@ def names(placements: Sequence[Placement], options: Options, starting: int) -> l
     return chosen
 
 
-def deal_ports(placements: Sequence[Placement]) -> list[tuple[Ports, Ports]]:
+def assign_ports(placements: Sequence[Placement]) -> list[tuple[Ports, Ports]]:
     """Each placement's worker and nanny ports. No port goes to two, even where ranges overlap."""
     pools = [
         (
@@ -46,27 +46,27 @@ def deal_ports(placements: Sequence[Placement]) -> list[tuple[Ports, Ports]]:
         )
         for placement in placements
     ]
-    takers = sorted(
+    servers = sorted(
         ((position, kind) for position, pair in enumerate(pools) for kind in (0, 1) if pair[kind]),
-        key=lambda taker: len(pools[taker[0]][taker[1]]),
+        key=lambda server: len(pools[server[0]][server[1]]),
     )
-    decks = {pool: iter(pool) for pair in pools for pool in pair}
-    draws = {(position, kind): decks[pools[position][kind]] for position, kind in takers}
-    hands: list[tuple[list[int], list[int]]] = [([], []) for _ in placements]
-    dealt: set[int] = set()
-    while draws:
-        for (position, kind), deck in list(draws.items()):
-            port = next((port for port in deck if port not in dealt), None)
+    ranges = {pool: iter(pool) for pair in pools for pool in pair}
+    remaining = {(position, kind): ranges[pools[position][kind]] for position, kind in servers}
+    assigned: list[tuple[list[int], list[int]]] = [([], []) for _ in placements]
+    taken: set[int] = set()
+    while remaining:
+        for (position, kind), ports in list(remaining.items()):
+            port = next((port for port in ports if port not in taken), None)
             if port is not None:
-                dealt.add(port)
-                hands[position][kind].append(port)
-            elif hands[position][kind]:
-                del draws[position, kind]
+                taken.add(port)
+                assigned[position][kind].append(port)
+            elif assigned[position][kind]:
+                del remaining[position, kind]
             else:
                 first = pools[position][kind][0]
                 raise OptionError(
                     f"{('worker_port', 'nanny_port')[kind]} has too few ports for "
                     f"{counted(len(placements), 'worker')}; give a range, as in "
-                    f"{first}:{first + len(takers) - 1}"
+                    f"{first}:{first + len(servers) - 1}"
                 )
-    return [(tuple(worker), tuple(nanny)) for worker, nanny in hands]
+    return [(tuple(worker), tuple(nanny)) for worker, nanny in assigned]

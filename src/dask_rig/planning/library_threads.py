@@ -12,8 +12,8 @@ VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMB
 
 def environment(options: Options, cores: int, task_threads: int) -> dict[str, str]:
     """Nothing by default: Dask's nanny then holds the first three to 1, and we hold Numba."""
-    wish = options.library_threads
-    count = max(1, cores // max(1, task_threads)) if wish == "auto" else wish
+    wanted = options.library_threads
+    count = max(1, cores // max(1, task_threads)) if wanted == "auto" else wanted
     return {} if count is None else dict.fromkeys(VARIABLES, str(count))
 
 

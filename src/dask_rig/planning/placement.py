@@ -1,7 +1,7 @@
 """How many workers there are, and which devices each one gets."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dask_rig.errors import OptionError
 from dask_rig.machine import Gpu
@@ -17,7 +17,7 @@ Group = tuple[Gpu, ...]
 class Placement:
     """A worker whose devices are settled, but not yet its shares of anything else."""
 
-    options: Options
+    options: Options = field(repr=False)
     gpus: Group = ()
 
 

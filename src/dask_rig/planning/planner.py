@@ -58,7 +58,7 @@ def plan(
         identities.names(placements, options, starting),
         threads + threads[:1] * extra,
         memory + memory[:1] * extra,
-        identities.deal_ports(sized) + [((), ())] * extra,
+        identities.assign_ports(sized) + [((), ())] * extra,
         strict=True,
     ):
         seen = _seen_by(placement, layout.chosen)
@@ -116,7 +116,7 @@ def another_like(slot: Slot, number: int) -> Slot:
 
 
 def _whole_range(ports: tuple[int, ...] | None) -> tuple[int, ...]:
-    """A slot that was dealt no ports takes any that is free, from the top down."""
+    """A slot that was assigned no ports takes any that is free, from the top down."""
     return tuple(reversed(ports or ()))
 
 

@@ -26,7 +26,8 @@ class Slot:
     memory_limit: int | None
     device_memory_limit: int | None
     resources: Mapping[str, float] = field(hash=False)
-    env: Mapping[str, str] = field(hash=False)
+    #: Not in the repr, since `env=` often holds tokens.
+    env: Mapping[str, str] = field(hash=False, repr=False)
     #: How many workers use its first GPU, this one included.
     sharers: int = 1
     #: The UUIDs of the GPUs in its mask, in order.
@@ -49,14 +50,16 @@ class Slot:
         """Of its GPUs, if it has any."""
         return self.gpus[0].vendor if self.gpus else None
 
-    def describe(self) -> dict[str, Any]:
-        """The slot as JSON values."""
+    def describe(self, hide_env: bool = False) -> dict[str, Any]:
+        """The slot as JSON values. `hide_env` masks the values that were given in `env=`."""
         names = [field.name for field in dataclasses.fields(self) if field.name != "options"]
         gpus = [
             {"memory": None, **describe(gpu), "vendor": gpu.vendor, "cpus": list(gpu.cpus)}
             for gpu in self.gpus
         ]
-        return {**{name: getattr(self, name) for name in names}, "gpus": gpus}
+        hidden = (self.options.env or {}) if hide_env else {}
+        env = {name: "<hidden>" if name in hidden else value for name, value in self.env.items()}
+        return {**{name: getattr(self, name) for name in names}, "gpus": gpus, "env": env}
 
     @classmethod
     def from_description(cls, described: Mapping[str, Any]) -> "Slot":

@@ -44,8 +44,8 @@ def memory_limits(
     whole = machine.usable_memory
     source = next((who for who, n in machine.memory_limits.items() if n == whole), None)
     available = readable(whole) + (f" (the {source} limit)" if source else "")
-    wishes = [placement.options.memory_limit for placement in placements]
-    asked = [wish.of(whole) or 1 if isinstance(wish, Share) else wish for wish in wishes]
+    limits = [placement.options.memory_limit for placement in placements]
+    asked = [wanted.of(whole) or 1 if isinstance(wanted, Share) else wanted for wanted in limits]
     claimed = sum(size for size in asked if isinstance(size, int))
     automatic = asked.count("auto")
     if automatic and whole - claimed < automatic:
@@ -81,27 +81,27 @@ def memory_limits(
 
 
 def device_memory_limit(placement: Placement, sharers: int, remarks: Remarks) -> int | None:
-    wish = placement.options.device_memory_limit
-    if not placement.gpus or wish is None:
+    wanted = placement.options.device_memory_limit
+    if not placement.gpus or wanted is None:
         return None
     gpu = placement.gpus[0]
     if gpu.unified:
         remarks.note(f"GPU {gpu.label} uses the host's memory, so memory_limit covers both")
         return None
     if gpu.memory is None:
-        if isinstance(wish, int):
-            return int(wish)
+        if isinstance(wanted, int):
+            return int(wanted)
         remarks.warn(
             f"the size of GPU {gpu.label} is unknown, so it has no device_memory_limit; "
             "give one in bytes"
         )
         return None
     share = gpu.memory // sharers
-    if isinstance(wish, Share):
-        return max(1, wish.of(share))
-    if wish > share:
+    if isinstance(wanted, Share):
+        return max(1, wanted.of(share))
+    if wanted > share:
         remarks.warn(
-            f"device_memory_limit {readable(wish)} is lowered to {readable(share)}, "
+            f"device_memory_limit {readable(wanted)} is lowered to {readable(share)}, "
             f"a worker's share of its {gpu.name}"
         )
-    return int(min(wish, share))
+    return int(min(wanted, share))

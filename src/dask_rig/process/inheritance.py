@@ -6,12 +6,12 @@ import os
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Inheritance:
-    environ: dict[str, str]
+    environ: dict[str, str] = field(repr=False)
     sys_path: list[str]
     argv: list[str]
     directory: str | None

@@ -60,6 +60,13 @@ class Ended(NamedTuple):
     pids: frozenset[int] = frozenset()
 
 
+class ExitCutOff(NamedTuple):
+    """From a child whose exit ran out of time."""
+
+    #: What it was still waiting for.
+    unfinished: str
+
+
 class Start(NamedTuple):
     """To a keeper's child."""
 

@@ -7,7 +7,7 @@ import os
 import pickle
 import socket
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dask_rig.background import Background
 from dask_rig.errors import LaunchError
@@ -21,33 +21,37 @@ _EXIT_SECONDS, _QUEUE_SECONDS = 5.0, 0.005
 
 #: Takes an event's action and its one line of text.
 Report = Callable[[str, str], None]
-#: Takes a recipe's `read_once` and `imports`.
+#: Takes a spec's `read_once` and `imports`.
 Start = Callable[[frozenset[tuple[str, str]], bool], TemplateProcess]
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Everything that a fork cannot change. Workers with one recipe share a template."""
+class TemplateSpec:
+    """Everything that a fork cannot change. Workers with one spec share a template."""
 
-    read_once: frozenset[tuple[str, str]]
+    #: Variables that count only at exec or import. Their values may be secrets.
+    read_once: frozenset[tuple[str, str]] = field(repr=False)
     modules: tuple[str, ...]
     imports: bool
     #: The plugins that have restarted the worker, and may have changed what is on disk.
     plugins: tuple[Hashable, ...] = ()
 
 
+Recipe = TemplateSpec
+
+
 class Template:
-    def __init__(self, recipe: Recipe, pid_file: str | None, pool: "TemplatePool") -> None:
-        self._started = pool.start(recipe.read_once, recipe.imports)
+    def __init__(self, spec: TemplateSpec, pid_file: str | None, pool: "TemplatePool") -> None:
+        self._started = pool.start(spec.read_once, spec.imports)
         self._control = self._started.control
         share_with(self._started.process.pid)
         with contextlib.suppress(OSError):  # If it is dead already, _follow will see.
-            self._control.send(pickle.dumps(TemplateSettings(recipe.modules, pid_file)))
+            self._control.send(pickle.dumps(TemplateSettings(spec.modules, pid_file)))
         self._control.setblocking(False)
-        self._recipe, self._pool = recipe, pool
+        self._spec, self._pool = spec, pool
         self._versions: Mapping[str, int] = {}
         self._answered = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._sending = asyncio.Lock()
         self._is_ready = self._is_dismissed = False
         self.ended = pool.followers.start(self._follow())
 
@@ -74,14 +78,14 @@ class Template:
             )
 
     async def fork(self, descriptors: contextlib.AbstractContextManager[list[int]]) -> None:
-        """They are opened only in their turn. If the template has died, their peers see that."""
+        """They are opened only when it is their turn. If the template has died, their peers see that."""
         await self._request(FORK, descriptors)
 
     async def _request(
         self, request: bytes, descriptors: contextlib.AbstractContextManager[list[int]]
     ) -> None:
         """In order. The socket holds only a few hundred, and the kernel so many descriptors."""
-        async with self._turn:
+        async with self._sending:
             with descriptors as opened:
                 while not self._try_to_send(request, opened):
                     await asyncio.sleep(_QUEUE_SECONDS)
@@ -128,36 +132,36 @@ class Template:
             how = describe_exit(self._started.process.returncode)
             self._pool.report("template-replaced", f"the template process {how}; replacing it")
             with contextlib.suppress(OSError):  # The next worker to start will try again.
-                self._pool.for_recipe(self._recipe)
+                self._pool.for_spec(self._spec)
 
 
 class TemplatePool:
-    """One template per recipe that some worker uses."""
+    """One template per spec that some worker uses."""
 
     def __init__(self, start: Start, pid_file: str | None, report: Report) -> None:
         self.start, self.report = start, report
         self.followers = Background("following a template process")
         self._pid_file = pid_file
-        self._current: dict[Recipe, Template] = {}
-        self._users: dict[Hashable, Recipe] = {}
+        self._current: dict[TemplateSpec, Template] = {}
+        self._users: dict[Hashable, TemplateSpec] = {}
         self._running: set[Template] = set()
 
-    def acquire(self, user: Hashable, recipe: Recipe) -> Template:
-        self._users[user] = recipe
+    def acquire(self, user: Hashable, spec: TemplateSpec) -> Template:
+        self._users[user] = spec
         for unused in self._current.keys() - self._users.values():
             self._current.pop(unused).dismiss()
-        return self.for_recipe(recipe)
+        return self.for_spec(spec)
 
     def release(self, user: Hashable) -> None:
         """Its template stays, for a later scale-up, until another is wanted."""
         self._users.pop(user, None)
 
-    def for_recipe(self, recipe: Recipe) -> Template:
-        template = self._current.get(recipe)
+    def for_spec(self, spec: TemplateSpec) -> Template:
+        template = self._current.get(spec)
         if template is None or not template.is_usable:
             if template is not None and not template.has_exited:
                 template.dismiss()
-            fresh = self._current[recipe] = Template(recipe, self._pid_file, self)
+            fresh = self._current[spec] = Template(spec, self._pid_file, self)
             self._running.add(fresh)
             fresh.ended.add_done_callback(lambda _: self._running.discard(fresh))
             return fresh

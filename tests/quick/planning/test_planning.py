@@ -270,3 +270,12 @@ def test_any_plan_stays_within_the_machine(machine, request):
     for gpu in uses:
         on_it = [slot for slot in planned if slot.gpus[:1] == (gpu,)]
         assert sum(slot.device_memory_limit for slot in on_it) <= gpu.memory
+
+
+def test_values_given_in_env_are_in_no_repr_and_can_be_left_out_of_a_description():
+    planned = plan(host(gpus=1), env={"HF_TOKEN": "hf_marker"})
+    (slot,) = planned
+    assert "hf_marker" not in f"{planned!r} {slot} {planned._repr_html_()}"
+    shown = slot.describe(hide_env=True)["env"]
+    assert (shown["HF_TOKEN"], shown["CUDA_VISIBLE_DEVICES"]) == ("<hidden>", "0")
+    assert slot.env["HF_TOKEN"] == slot.describe()["env"]["HF_TOKEN"] == "hf_marker"

@@ -44,7 +44,7 @@ def test_unlike_partitions_are_balanced_and_the_rest_is_counted(client, capsys):
     assert said.count("leaving out 1 of 1,051 rows") == said.count("leaving out 11 of 1,051") == 1
 
     with_shard(client, parts, lambda shard: list(shard.batches(10)), split="partitions")
-    assert "these partitions were dealt whole" in capsys.readouterr().err
+    assert "these partitions were assigned whole" in capsys.readouterr().err
 
 
 def test_rows_stay_near_and_what_has_none_stays_whole(client):

@@ -12,7 +12,7 @@ from dask_rig.planning.records import counted
 SPLITS = ("rows", "ordered", "partitions")
 
 
-class Source(NamedTuple):
+class CollectionInfo(NamedTuple):
     """One collection of the data, as measured."""
 
     keys: Sequence[Any]
@@ -21,7 +21,7 @@ class Source(NamedTuple):
     can_cut: bool
 
 
-class Piece(NamedTuple):
+class PartitionSlice(NamedTuple):
     """Rows `start` to `stop` of a partition of `length` rows. The last two may be unknown."""
 
     key: Any
@@ -30,11 +30,11 @@ class Piece(NamedTuple):
     length: int | None
 
 
-class Hand(NamedTuple):
+class ShardPlan(NamedTuple):
     """What a rank has of one collection."""
 
     #: Its partitions, each as the pieces that make it up.
-    partitions: Sequence[Sequence[Piece]]
+    partitions: Sequence[Sequence[PartitionSlice]]
     #: How many rows every rank has.
     rows: Sequence[int] | None
     #: Collections with the same number here are aligned, partition by partition.
@@ -48,14 +48,14 @@ class TooLittleDataError(Exception):
 Span = tuple[int, int]
 
 
-def deal(
-    sources: Sequence[Source],
+def plan_shards(
+    sources: Sequence[CollectionInfo],
     split: str,
     slots: Sequence[RankSlot],
     holders: Mapping[Any, Collection[str]],
     nodes: Mapping[str, str],
-) -> list[list[Hand]]:
-    """For each rank, a hand of each collection. Those of one length are dealt alike.
+) -> list[list[ShardPlan]]:
+    """For each rank, a plan of each collection. Those of one length are assigned alike.
 
     `holders` has the workers that hold each key, and `nodes` each worker's launcher.
     """
@@ -66,15 +66,15 @@ def deal(
     for number, source in enumerate(sources):
         shape = sum(units[number]), () if is_cut else tuple(source.rows or ())
         groups[shape].append(number)
-    hands: list[dict[int, Hand]] = [{} for _ in slots]
+    plans: list[dict[int, ShardPlan]] = [{} for _ in slots]
     for group, ((total, _), members) in enumerate(groups.items()):
         # The most finely divided one sets the partitions, so that none grows.
         leader = max(members, key=lambda number: len(units[number]))
         keys = sources[leader].keys
         if total < len(slots):
             amount = f"{counted(total, 'row')} in " * is_cut + f"{len(keys)} partitions"
-            mend = "lower size" if is_cut else "split it further, or lower size"
-            raise TooLittleDataError(f"data has {amount} for {len(slots)} ranks; {mend}")
+            fix = "lower size" if is_cut else "split it further, or lower size"
+            raise TooLittleDataError(f"data has {amount} for {len(slots)} ranks; {fix}")
         if split == "ordered":
             spans = _in_order(units[leader], len(slots))
         else:
@@ -82,14 +82,14 @@ def deal(
         for number in members:
             edges = [0, *itertools.accumulate(units[number])]
             source = sources[number]
-            dealt = [[list(_pieces(source, edges, span, is_cut)) for span in s] for s in spans]
-            rows = source.rows and [_rows_in(partitions) for partitions in dealt]
-            for own, partitions in zip(hands, dealt, strict=True):
-                own[number] = Hand(partitions, rows, group)
-    return [[own[number] for number in range(len(sources))] for own in hands]
+            assigned = [[list(_pieces(source, edges, span, is_cut)) for span in s] for s in spans]
+            rows = source.rows and [_rows_in(partitions) for partitions in assigned]
+            for own, partitions in zip(plans, assigned, strict=True):
+                own[number] = ShardPlan(partitions, rows, group)
+    return [[own[number] for number in range(len(sources))] for own in plans]
 
 
-def _rows_in(partitions: Sequence[Sequence[Piece]]) -> int:
+def _rows_in(partitions: Sequence[Sequence[PartitionSlice]]) -> int:
     return sum((piece.stop or 0) - piece.start for pieces in partitions for piece in pieces)
 
 
@@ -102,13 +102,15 @@ def _overlaps(edges: Sequence[int], span: Span) -> Iterator[tuple[int, int, int]
             yield number, max(span[0], edges[number]), min(span[1], edges[number + 1])
 
 
-def _pieces(source: Source, edges: Sequence[int], span: Span, is_cut: bool) -> Iterator[Piece]:
+def _pieces(
+    source: CollectionInfo, edges: Sequence[int], span: Span, is_cut: bool
+) -> Iterator[PartitionSlice]:
     for number, start, stop in _overlaps(edges, span):
         key, length = source.keys[number], source.rows[number] if source.rows else None
         if is_cut:
-            yield Piece(key, start - edges[number], stop - edges[number], length)
+            yield PartitionSlice(key, start - edges[number], stop - edges[number], length)
         else:
-            yield Piece(key, 0, length, length)
+            yield PartitionSlice(key, 0, length, length)
 
 
 def _in_order(units: Sequence[int], ranks: int) -> list[list[Span]]:
@@ -137,7 +139,7 @@ def _nearest_first(
         lambda at: [nodes.get(w, "") for w in at],
         lambda _: ["anywhere"],
     ):
-        undealt = []
+        unassigned = []
         for (start, stop), at in left:
             ranks = [rank for place in places_of(at) for rank in near.get(place, ())]
             while start < stop and ranks:
@@ -148,6 +150,6 @@ def _nearest_first(
                 start, totals[rank] = start + step, totals[rank] + step
                 spare -= totals[rank] > each
             if start < stop:
-                undealt.append(((start, stop), at))
-        left = undealt
+                unassigned.append(((start, stop), at))
+        left = unassigned
     return [sorted(own) for own in spans]
