@@ -136,7 +136,10 @@ async def installed(scheduler: SchedulerRpc) -> Installed | None:
 
 async def has(scheduler: SchedulerRpc, name: str) -> bool:
     """Whether the part of this name is there, in this version of dask-rig."""
-    found = await installed(scheduler)
+    return includes(await installed(scheduler), name)
+
+
+def includes(found: Installed | None, name: str) -> bool:
     return found is not None and found["version"] == __version__ and name in found["parts"]
 
 

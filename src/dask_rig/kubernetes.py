@@ -16,7 +16,9 @@ import dask.config
 from distributed import Scheduler
 from tornado import web
 
-from dask_rig import monitor
+from dask_rig import extension
+from dask_rig._upstream import patches
+from dask_rig.deploy.scheduler import extend
 from dask_rig.launch.drain import hand_over
 from dask_rig.launch.losses import EVENT_TOPIC
 
@@ -31,37 +33,42 @@ _HTTP_API = "distributed.http.scheduler.api"
 
 def dask_setup(dask_scheduler: Scheduler) -> None:
     """It also does all that `dask_rig.monitor` does."""
-    monitor.attach(dask_scheduler)
-    pods, usual = _Pods(dask_scheduler), dict(dask_scheduler.handlers)
-
-    def workers_to_close(**asked: Any) -> Any:
-        is_operator = asked.keys() == {"n", "attribute"} and asked["attribute"] == "name"
-        return pods.idlest(asked["n"]) if is_operator else usual["workers_to_close"](**asked)
-
-    async def retire_workers(**asked: Any) -> Any:
-        if asked.keys() == {"names"} and set(asked["names"] or [None]) <= pods.members().keys():
-            return await pods.retire(asked["names"])
-        return await usual["retire_workers"](**asked)
-
-    def adaptive_target(**asked: Any) -> Any:
-        # Dask's own adaptive clusters always give a duration.
-        return dask_scheduler.adaptive_target(**asked) if asked else pods.wanted()
-
-    dask_scheduler.handlers.update(
-        workers_to_close=workers_to_close,
-        retire_workers=retire_workers,
-        adaptive_target=adaptive_target,
-    )
-    # Where it is switched on, the operator asks there first.
-    if _HTTP_API in dask.config.get("distributed.scheduler.http.routes"):
-        routes = [("/api/v1/retire_workers", _Retire), ("/api/v1/adaptive_target", _Target)]
-        with_pods = [(*route, {"pods": pods}) for route in routes]
-        dask_scheduler.http_application.add_handlers(".*$", with_pods)
+    extend(dask_scheduler)
+    extension.install(dask_scheduler, _Pods)
 
 
-class _Pods:
+class _Pods(extension.Part):
+    name = "dask-rig-pods"
+
     def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+        super().__init__(scheduler)
+        self._usual = dict(scheduler.handlers)
+        patches.apply(
+            patches.KUBERNETES_PODS,
+            scheduler.handlers,
+            workers_to_close=lambda _: self._workers_to_close,
+            retire_workers=lambda _: self._retire_workers,
+            adaptive_target=lambda _: self._adaptive_target,
+        )
+        # Where it is switched on, the operator asks there first.
+        if _HTTP_API in dask.config.get("distributed.scheduler.http.routes"):
+            routes = [("/api/v1/retire_workers", _Retire), ("/api/v1/adaptive_target", _Target)]
+            with_pods = [(*route, {"pods": self}) for route in routes]
+            scheduler.http_application.add_handlers(".*$", with_pods)
+
+    def _workers_to_close(self, **asked: Any) -> Any:
+        if asked.keys() == {"n", "attribute"} and asked["attribute"] == "name":
+            return self.idlest(asked["n"])
+        return self._usual["workers_to_close"](**asked)
+
+    async def _retire_workers(self, **asked: Any) -> Any:
+        if asked.keys() == {"names"} and set(asked["names"] or [None]) <= self.members().keys():
+            return await self.retire(asked["names"])
+        return await self._usual["retire_workers"](**asked)
+
+    def _adaptive_target(self, **asked: Any) -> int:
+        # Dask's own adaptive clusters always give a duration.
+        return int(self.scheduler.adaptive_target(**asked)) if asked else self.wanted()
 
     def members(self) -> dict[str, list[str]]:
         """Each pod's workers, by address."""

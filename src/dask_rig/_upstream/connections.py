@@ -4,9 +4,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from distributed import Worker
-from distributed.comm.core import Comm
 from distributed.comm.tcp import TCP
 from distributed.comm.utils import from_frames, to_frames
+
+from dask_rig._upstream import patches
 
 #: Dask's own.
 write: Callable[..., Awaitable[int]] = TCP.write
@@ -20,8 +21,13 @@ def intercept(
     greeting: Callable[[], dict[str, Any]], writer: Callable[..., Any], reader: Callable[..., Any]
 ) -> None:
     """A peer finds the greeting in its `remote_info`, and ignores what it does not know."""
-    TCP.handshake_info = lambda comm: {**Comm.handshake_info(comm), **greeting()}  # type: ignore[method-assign,assignment]
-    TCP.write, TCP.read = writer, reader  # type: ignore[method-assign]
+    patches.apply(
+        patches.SAME_HOST_MESSAGES,
+        TCP,
+        handshake_info=lambda usual: lambda comm: {**usual(comm), **greeting()},
+        write=lambda _: writer,
+        read=lambda _: reader,
+    )
 
 
 def has_workers() -> bool:

@@ -6,14 +6,18 @@ as the next step of a transfer, is dialled for the whole connect timeout, while 
 
 import time
 from collections.abc import Container
-from typing import Any
+
+from distributed.comm.core import Comm
+from distributed.core import ConnectionPool
+
+from dask_rig._upstream import patches
 
 # It is still dialled, since a new worker may have taken its port.
 _DIALLING_SECONDS = 2.0
 _REMEMBERED_SECONDS = 60.0
 
 
-def dial_briefly(pool: Any, present: Container[str] = ()) -> None:
+def dial_briefly(pool: ConnectionPool, present: Container[str] = ()) -> None:
     """`pool` is a server's `rpc`. `present` has the workers that are known to be there."""
     remove, connect = pool.remove, pool.connect
     removed_at: dict[str, float] = {}
@@ -24,12 +28,14 @@ def dial_briefly(pool: Any, present: Container[str] = ()) -> None:
             del removed_at[first]
         return address in removed_at and address not in present
 
-    def note_and_remove(addr: str, **kwargs: Any) -> None:
+    def note_and_remove(addr: str, **kwargs: str) -> None:
         removed_at.pop(addr, None)
         removed_at[addr] = time.monotonic()
         remove(addr, **kwargs)
 
-    async def dial(addr: str, timeout: float | None = None) -> Any:
+    async def dial(addr: str, timeout: float | None = None) -> Comm:
         return await connect(addr, _DIALLING_SECONDS if has_gone(addr) else timeout)
 
-    pool.remove, pool.connect = note_and_remove, dial
+    patches.apply(
+        patches.DEPARTED_PEERS, pool, remove=lambda _: note_and_remove, connect=lambda _: dial
+    )

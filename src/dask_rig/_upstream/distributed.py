@@ -1,28 +1,20 @@
-"""Every private or undocumented name of Dask and `distributed` that dask-rig relies on.
-
-A test fails, by name, when one of them changes.
-"""
+"""Undocumented names of `distributed`, and a worker's state: its tasks, events and transfers."""
 
 import asyncio
 import contextlib
-import datetime
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import distributed.system_monitor
 import distributed.worker
-import pynvml
 from dask import _task_spec as task_spec
 from dask.typing import Key
 from distributed import (
-    Adaptive,
     Reschedule,
     Scheduler,
-    SpecCluster,
     Status,
     Worker,
     threadpoolexecutor,
@@ -32,8 +24,6 @@ from distributed.core import ConnectionPool as ConnectionPool
 from distributed.core import PooledRPCCall, error_message, rpc
 from distributed.core import Server as Server
 from distributed.core import send_recv as send_recv
-from distributed.deploy.cluster import Cluster
-from distributed.diagnostics import nvml
 from distributed.protocol.compression import compressions as compressions
 from distributed.protocol.compression import get_compression_settings as get_compression_settings
 from distributed.protocol.compression import maybe_compress as maybe_compress
@@ -43,50 +33,17 @@ from distributed.spill import SpilledSize as SpilledSize
 from distributed.utils_comm import gather_from_workers as gather_from_workers
 from distributed.worker_memory import parse_memory_limit
 
-from dask_rig._upstream.worker_protocol import release_all_keys
-from dask_rig.errors import RigError
+from dask_rig._upstream import patches
+from dask_rig._upstream.gpu_metrics import (
+    servers_without_gpu_metrics as servers_without_gpu_metrics,
+)
+from dask_rig._upstream.spec_cluster import ReconcilingCluster as ReconcilingCluster
 
 logger = logging.getLogger("dask_rig")
 
 DaskThreadPoolExecutor = threadpoolexecutor.ThreadPoolExecutor
 #: Such as `client.scheduler`. Its attributes call the scheduler's handlers.
 SchedulerRpc = PooledRPCCall | rpc
-
-
-def _start_nvml_if_possible() -> None:
-    """distributed expects three of NVML's errors, and not, say, a driver version mismatch."""
-    try:
-        nvml.init_once()
-    except pynvml.NVMLError:
-        nvml.NVML_STATE = nvml.NVMLState.DISABLED_LIBRARY_NOT_FOUND
-
-
-@contextlib.contextmanager
-def servers_without_gpu_metrics() -> Iterator[None]:
-    """Schedulers and nannies made inside watch no GPU.
-
-    distributed would look up the first entry of the launcher's mask, and fail on a
-    UUID prefix, -1 or a lost GPU. Its own switch would disable NVML for good, and the
-    dashboard's GPU page with it.
-    """
-    _start_nvml_if_possible()
-    namespace = vars(distributed.system_monitor)
-    namespace["nvml"] = SimpleNamespace(device_get_count=lambda: 0)
-    try:
-        yield
-    finally:
-        namespace["nvml"] = nvml
-
-
-def report_no_gpu() -> None:
-    """For a CPU worker: distributed reads an empty mask as GPU 0."""
-    nvml.NVML_STATE = nvml.NVMLState.DISABLED_CONFIG
-
-
-def report_gpu(identity: Callable[[], Any], readings: Callable[[], Any]) -> None:
-    """Make this process's GPU metrics come from these two functions."""
-    _start_nvml_if_possible()
-    vars(nvml).update(one_time=identity, real_time=readings)
 
 
 def key_run_by(function: Callable[..., Any]) -> Any:
@@ -121,6 +78,7 @@ def defer_contained_inputs(
 
     From now on, each such container passes through `contain` when it has been built.
     """
+    patches.apply(patches.LAZY_INPUTS)
     contained: set[Any] = set()
     direct: set[Any] = set()
 
@@ -305,110 +263,3 @@ def schedulers_on_this_loop() -> list[Scheduler]:
 def is_scheduler_in_this_process(address: str) -> bool:
     running = (each for each in list(Scheduler._instances) if each.status == Status.running)
     return any(each.address == address for each in running)
-
-
-class ReconcilingCluster(SpecCluster):
-    """A SpecCluster that leaves starting and stopping workers to its subclass.
-
-    SpecCluster's own way never retires a worker before closing it (it passes names
-    for addresses), and its lost-worker timer goes by name, so it closes a later
-    worker of that name if it fires during a restart.
-    """
-
-    def before_start(self) -> None:
-        """Called on the cluster's loop before the scheduler is made."""
-
-    async def after_start(self) -> None:
-        """Called once the scheduler is up. If it raises, the cluster closes."""
-
-    async def reconcile(self) -> None:
-        """Make `workers` match `worker_spec`. Calls never overlap."""
-
-    async def before_close(self) -> None:
-        """Called while the scheduler is still up."""
-
-    def after_close(self) -> None:
-        """Called however the closing went."""
-
-    def as_html(self) -> str:
-        raise NotImplementedError
-
-    def _repr_html_(self, cluster_status: Any = None) -> str:
-        return self.as_html()
-
-    async def _start(self) -> None:
-        is_first = self.status == Status.created
-        self.before_start()
-        try:
-            await super()._start()  # type: ignore[no-untyped-call]
-        except RuntimeError as error:
-            if isinstance(error.__cause__, RigError):
-                raise error.__cause__ from error.__cause__.__cause__
-            raise
-        try:
-            if is_first:
-                await self.after_start()
-        except BaseException:
-            await self._close()
-            raise
-
-    async def _correct_state_internal(self) -> None:
-        async with self._lock:
-            self._correct_state_waiting = None
-            await self.reconcile()
-
-    def _update_worker_status(self, op: str, msg: Any) -> None:
-        Cluster._update_worker_status(self, op, msg)
-
-    async def _close(self) -> None:
-        while self.status == Status.closing:
-            await asyncio.sleep(0.01)
-        try:
-            if isinstance(self.scheduler, Scheduler):
-                # Or each worker that leaves would be said to lose what it holds.
-                release_all_keys(self.scheduler)
-            # A client that loses its scheduler redials, unless its cluster is closing.
-            before, self.status = self.status, Status.closing
-            try:
-                await self.before_close()
-            finally:
-                self.status = before
-            if getattr(self.scheduler, "status", None) in (Status.closing, Status.closed):
-                # After client.shutdown(), SpecCluster would dial it until its time ran out.
-                self.shutdown_scheduler = False
-            await super()._close()  # type: ignore[no-untyped-call]
-        finally:
-            self.after_close()
-
-    def reconcile_soon(self) -> None:
-        assert self.loop is not None
-        self.loop.add_callback(self._correct_state)
-
-    def abandon_start(self) -> None:
-        """Release what a constructor that raised has left running."""
-        if not hasattr(self, "_loop_runner"):
-            self.status = Status.closed
-            return
-        with contextlib.suppress(Exception):
-            self.sync(self.before_close)  # type: ignore[no-untyped-call]
-            self.close(timeout=10)
-        self._loop_runner.stop()
-
-    def adopt_adaptive(self, make: Callable[[], Adaptive]) -> Adaptive:
-        """Unlike `adapt`, this keeps no settings from the call before."""
-        if self._adaptive is not None:
-            self._adaptive.stop()
-        self._adaptive = adaptive = make()
-        return adaptive
-
-    async def wait_for_loss_of_scheduler(self) -> None:
-        assert self._watch_worker_status_task is not None
-        await asyncio.wait([self._watch_worker_status_task])
-
-    def keep_log_line(self, text: str) -> None:
-        """For `get_logs`."""
-        self._cluster_manager_logs.append((datetime.datetime.now(), text))
-
-    @property
-    def is_adaptive(self) -> bool:
-        return self._adaptive is not None and self._adaptive.state in ("starting", "running")

@@ -109,13 +109,18 @@ def failure_of(patch: Patch) -> str | None:
 
 
 def describe(patch: Patch, cause: str) -> str:
+    target = patch.target.replace("`", "")
+    return f"dask-rig cannot patch {installed_versions()}, since {cause} (the patch: {target})"
+
+
+def installed_versions() -> str:
     from importlib import metadata
 
     installed = []
     for package in TESTED_VERSIONS:
         with contextlib.suppress(metadata.PackageNotFoundError):
             installed.append(f"{package} {metadata.version(package)}")
-    return f"dask-rig cannot patch {patch.target} with {' and '.join(installed)}: {cause}"
+    return " and ".join(installed)
 
 
 def install_tested_versions() -> str:
@@ -285,7 +290,14 @@ METRICS_ROUTE = Patch(
     "It gains dask-rig's figures. A collector in Prometheus' registry would be shared by all the "
     "schedulers of a process.",
     "monitoring",
-    (Has("distributed.http.scheduler.prometheus.core:PrometheusHandler.get"),),
+    (Has("distributed.http.scheduler.prometheus:routes"),),
+)
+NAVIGATION_BAR = Patch(
+    "scheduler",
+    "The list of pages in the dashboard's navigation bar",
+    "It gains the Rig page.",
+    "monitoring",
+    (),  # A check would import bokeh. `monitor.routes` looks for the list itself.
 )
 KUBERNETES_PODS = Patch(
     "scheduler",
@@ -328,6 +340,7 @@ UNPICKLING_ERRORS = Patch(
         Uses("distributed.protocol.core:loads", "pickle loads"),
         Has(f"{_WORKER}.handle_scheduler", "comm"),
     ),
+    "dask/distributed#1341",
 )
 SCATTERED_DEVICE_VALUES = Patch(
     "worker",
@@ -374,6 +387,7 @@ TREE_MEMORY = Patch(
         Uses(f"{_MONITOR}.update", "get_process_memory"),
         Uses("distributed.worker_memory:WorkerMemoryManager.memory_monitor", "get_process_memory"),
     ),
+    "dask/distributed#1949",
 )
 FREED_MEMORY = Patch(
     "worker",
@@ -415,6 +429,7 @@ SHUFFLE_IN_MEMORY = Patch(
         Uses("distributed.shuffle._disk:DiskShardsBuffer.read", "_inputs_done raise_on_exception"),
         Has(f"{_SHUFFLE}.deserialize"),
     ),
+    "dask/distributed#7572",
 )
 SHUFFLE_OWN_SHARDS = Patch(
     "worker",

@@ -7,10 +7,13 @@ from distributed import Scheduler, Status
 from distributed.scheduler import WorkerState
 from tornado.routing import PathMatches, Rule
 
+from dask_rig._upstream import patches
+from dask_rig._upstream.worker_protocol import CUT_OFF_REASONS
+
+#: In the metadata of a scheduler with the monitor, and in its cluster's `scheduler_info`.
+HTTP_PREFIX_KEY = "dask-rig-http-prefix"
 #: The activities in which a worker meters its spill files. P2P's files are not spills.
 SPILLING_ACTIVITIES = ("execute", "gather-dep", "get-data", "memory-monitor")
-#: How the reasons begin for which a worker closes against everyone's wishes.
-FAULTY_CLOSINGS = ("worker-fail-hard", "worker-heartbeat-", "worker-handle-scheduler-connection")
 
 
 def is_serving(worker: WorkerState) -> bool:
@@ -33,6 +36,13 @@ def closing_reason(event: Any) -> str | None:
     return str(event.get("reason")) if is_closing else None
 
 
+def is_faulty_closing(reason: str) -> bool:
+    """Whether a worker that closes for this reason does so against everyone's wishes."""
+    is_cut_off = reason in (*CUT_OFF_REASONS, "worker-heartbeat-error")
+    # Dask puts the name of the method that raised in the middle.
+    return is_cut_off or reason.endswith("-fail-hard")
+
+
 def metered_bytes(metrics: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
     """Labels such as "disk-write", with bytes since the heartbeat before this one."""
     for key, amount in metrics["digests_total_since_heartbeat"].items():
@@ -40,25 +50,17 @@ def metered_bytes(metrics: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
             yield key[-2], int(amount)
 
 
-def before_heartbeats(scheduler: Scheduler, hear: Callable[[str, dict[str, Any]], None]) -> None:
+def before_heartbeats(scheduler: Scheduler, hear: Callable[[str, dict[str, Any]], None]) -> bool:
     """`hear` gets each worker's address and metrics, and may add to them. No plugin hook does."""
-    usual = scheduler.handlers["heartbeat_worker"]
 
-    def heartbeat_worker(*, address: str, metrics: dict[str, Any], **rest: Any) -> Any:
-        hear(address, metrics)
-        return usual(address=address, metrics=metrics, **rest)
+    def wrap(usual: Callable[..., object]) -> Callable[..., object]:
+        def heartbeat_worker(*, address: str, metrics: dict[str, Any], **rest: object) -> object:
+            hear(address, metrics)
+            return usual(address=address, metrics=metrics, **rest)
 
-    scheduler.handlers["heartbeat_worker"] = heartbeat_worker
+        return heartbeat_worker
 
-
-def add_to_identity(scheduler: Scheduler, **facts: Any) -> None:
-    """They reach every cluster object's `scheduler_info`, wherever the scheduler runs."""
-    usual = scheduler.identity
-
-    def identity(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {**usual(*args, **kwargs), **facts}
-
-    scheduler.handlers["identity"] = vars(scheduler)["identity"] = identity
+    return patches.apply(patches.SPILL_TOTALS, scheduler.handlers, heartbeat_worker=wrap)
 
 
 def http_routes(scheduler: Scheduler) -> dict[str, Rule]:

@@ -9,7 +9,8 @@ from distributed.comm.addressing import parse_host_port
 from distributed.utils import get_ip_interface
 
 from dask_rig import monitor
-from dask_rig._upstream import distributed as upstream
+from dask_rig._upstream.gpu_metrics import servers_without_gpu_metrics
+from dask_rig._upstream.scheduler_records import HTTP_PREFIX_KEY
 from dask_rig.errors import LaunchError
 from dask_rig.launch import safekeeping
 from dask_rig.network.keys import protocol_of
@@ -23,16 +24,16 @@ ON_OWN_ADDRESS = f"port {DASHBOARD_PORT} on the scheduler's address"
 def scheduler_error(error: BaseException, port: int) -> LaunchError:
     while error.__cause__ is not None:
         error = error.__cause__
-    mend = (
+    fix = (
         f"; choose another scheduler_port than {port}"
         if isinstance(error, OSError) and port
         else ""
     )
-    return LaunchError(f"the scheduler failed to start: {error}{mend}")
+    return LaunchError(f"the scheduler failed to start: {error}{fix}")
 
 
 def make_scheduler(**options: Any) -> Scheduler:
-    with upstream.servers_without_gpu_metrics():
+    with servers_without_gpu_metrics():
         scheduler = Scheduler(**options)
     extend(scheduler)
     return scheduler
@@ -103,7 +104,7 @@ def link_to_dashboard(usual: str, dashboard_address: Any) -> str:
 
 def with_http_prefix(link: str, scheduler_info: Mapping[str, Any]) -> str:
     """Dask's link leaves it out, unless the user's own template for links has it."""
-    page = f"{monitor.http_prefix_in(scheduler_info)}status"
+    page = f"{scheduler_info.get(HTTP_PREFIX_KEY, '/')}status"
     if link.endswith(page) or not link.endswith("/status"):
         return link
     return link.removesuffix("/status") + page

@@ -16,8 +16,8 @@ def check_driver(machine: Machine) -> Iterator[Finding]:
     if machine.gpus:
         yield ok("driver", f"AMD's kernel driver offers {labels(machine.gpus)}")
     else:
-        cause, _, mend = str(machine.driver_problem).removesuffix(")").partition(" (")
-        yield problem("driver", cause, mend)
+        cause, _, fix = str(machine.driver_problem).removesuffix(")").partition(" (")
+        yield problem("driver", cause, fix)
 
 
 def check_masks(machine: Machine) -> Iterator[Finding]:
@@ -26,18 +26,18 @@ def check_masks(machine: Machine) -> Iterator[Finding]:
     reading = amd_masks.read_layers(machine, layers)
     masks = " with ".join(f"{name}={mask!r}" for name, mask in layers.items())
     text = f"{masks} grants {labels(reading.named)}"
-    mend = f"set only {amd_masks.ROCR}, to indices below {len(machine.gpus)}"
+    fix = f"set only {amd_masks.ROCR}, to indices below {len(machine.gpus)}"
     if reading.stopped_at is not None:
         text += f": ROCm stops at {reading.stopped_at!r}, which names none"
-        yield (warning if reading.named else problem)("mask", text, mend)
+        yield (warning if reading.named else problem)("mask", text, fix)
     else:
-        yield ok("mask", text) if reading.named else warning("mask", text, mend)
+        yield ok("mask", text) if reading.named else warning("mask", text, fix)
 
 
 def check_use(planned: Plan) -> Iterator[Finding]:
-    mend = "end that work or wait for it, or choose other GPUs with --gpus"
+    fix = "end that work or wait for it, or choose other GPUs with --gpus"
     for gpu in (gpu for slot in planned for gpu in slot.gpus if not gpu.unified):
         used = amd.read(gpu).memory_used
         if used and gpu.memory and used > gpu.memory * _BUSY_PART:
             text = f"others use {readable(used)} of GPU {gpu.label}'s {readable(gpu.memory)}"
-            yield (problem if used > gpu.memory * _FULL_PART else warning)("GPU use", text, mend)
+            yield (problem if used > gpu.memory * _FULL_PART else warning)("GPU use", text, fix)

@@ -23,11 +23,11 @@ def check_gpus(machine: Machine, options: Options, planned: Plan) -> Iterator[Fi
     left_out = warning if any(slot.gpus for slot in planned) else problem
     for gpu in machine.gpus:
         if gpu.compute_mode == "prohibited":
-            mend = f"as root, run `nvidia-smi -i {gpu.index} -c DEFAULT`"
-            yield left_out(_CHECK, f"GPU {gpu.label} is in prohibited compute mode", mend)
+            fix = f"as root, run `nvidia-smi -i {gpu.index} -c DEFAULT`"
+            yield left_out(_CHECK, f"GPU {gpu.label} is in prohibited compute mode", fix)
         elif not gpu.devices:
-            mend = f"make slices with `nvidia-smi mig`, or run `nvidia-smi -i {gpu.index} -mig 0`"
-            yield left_out(_CHECK, f"GPU {gpu.label} is in MIG mode with no slices", mend)
+            fix = f"make slices with `nvidia-smi mig`, or run `nvidia-smi -i {gpu.index} -mig 0`"
+            yield left_out(_CHECK, f"GPU {gpu.label} is in MIG mode with no slices", fix)
     alike: dict[str, list[str]] = {}
     for gpu in (gpu for slot in planned for gpu in slot.gpus):
         size = f" with {readable(gpu.memory)}" if gpu.memory else ""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dask_rig.doctor import amd, devices, libraries, limits, nvidia, storage
+from dask_rig.doctor import amd, dask_version, devices, libraries, limits, nvidia, storage
 from dask_rig.doctor.findings import Finding, problem, warning
 from dask_rig.errors import OptionError
 from dask_rig.machine import Machine, probe
@@ -51,11 +51,12 @@ def examine(given: Mapping[str, Any], *, timeout: float, trial: bool = True) -> 
         found = _findings_of(name, check, timeout)
         said += found
         yield from found
-    if refusal and not any(finding.message in str(refusal) for finding in said):
+    problems = {finding.check for finding in said if finding.level == "problem"}
+    # The planner refuses a bad driver, mask or GPU too, and that has been reported.
+    if refusal and problems.isdisjoint({"driver", "mask", "GPUs"}):
         yield _refusal("plan", refusal)
-    # A worker that met the same scratch folder would only fail, or hang, on it.
-    has_scratch = not any((f.check, f.level) == ("scratch", "problem") for f in said)
-    if trial and planned and has_scratch:
+    # A worker would only fail, or hang, on these.
+    if trial and planned and problems.isdisjoint({"scratch", dask_version.CHECK}):
         from dask_rig.doctor.trial import try_workers
 
         yield from try_workers(options, planned, timeout)
@@ -86,6 +87,7 @@ def _checks(machine: Machine, options: Options, planned: Plan) -> dict[str, Chec
         }
     return {
         **({} if options.gpus == "none" else for_gpus),
+        dask_version.CHECK: dask_version.check_patches,
         "limits": functools.partial(limits.check_limits, machine, planned),
         "/dev/shm": functools.partial(storage.check_shared_memory, _ROOT / "dev/shm", planned),
         "scratch": functools.partial(storage.check_scratch, options, _ROOT),
@@ -96,11 +98,11 @@ def _findings_of(name: str, check: Check, timeout: float) -> list[Finding]:
     try:
         return _within(timeout, lambda: list(check()))
     except TimeoutError:
-        mend = "look in `dmesg` for a driver or a mount that hangs, or raise --timeout"
-        return [problem(name, f"this check had no answer within {timeout:g} s", mend)]
+        fix = "look in `dmesg` for a driver or a mount that hangs, or raise --timeout"
+        return [problem(name, f"this check had no answer within {timeout:g} s", fix)]
     except Exception as error:
-        mend = "check it by hand; the other findings stand"
-        return [warning(name, f"this check failed: {type(error).__name__}: {error}", mend)]
+        fix = "check it by hand; the other findings stand"
+        return [warning(name, f"this check failed: {type(error).__name__}: {error}", fix)]
 
 
 def _within(seconds: float, function: Callable[[], T]) -> T:
@@ -118,6 +120,6 @@ def _within(seconds: float, function: Callable[[], T]) -> T:
 
 
 def _refusal(check: str, error: OptionError) -> Finding:
-    """Our errors give the cause, a semicolon, and the mend."""
-    cause, _, mend = str(error).partition("; ")
-    return problem(check, cause, mend or "correct that setting")
+    """Our errors give the cause, a semicolon, and the fix."""
+    cause, _, fix = str(error).partition("; ")
+    return problem(check, cause, fix or "correct that setting")

@@ -10,7 +10,7 @@ class Finding:
     level: Literal["ok", "warning", "problem"]
     check: str
     message: str
-    #: What to do about it. Every warning and problem has one.
+    #: What to do about it. Every warning and problem has one. The name is a key of `--json`.
     mend: str | None = None
 
 
@@ -18,9 +18,9 @@ def ok(check: str, message: str) -> Finding:
     return Finding("ok", check, message)
 
 
-def warning(check: str, message: str, mend: str) -> Finding:
-    return Finding("warning", check, message, mend)
+def warning(check: str, message: str, fix: str) -> Finding:
+    return Finding("warning", check, message, fix)
 
 
-def problem(check: str, message: str, mend: str) -> Finding:
-    return Finding("problem", check, message, mend)
+def problem(check: str, message: str, fix: str) -> Finding:
+    return Finding("problem", check, message, fix)

@@ -65,8 +65,8 @@ def _mismatches(builds: list[Build], driver: int) -> Iterator[Finding]:
     by_package: dict[str, list[Build]] = {}
     for build in builds:
         if build.cuda is None:
-            mend = f"install a build of it for CUDA {driver} or earlier, if tasks need it there"
-            yield warning(_CHECK, f"{build} was built without CUDA, and cannot use the GPUs", mend)
+            fix = f"install a build of it for CUDA {driver} or earlier, if tasks need it there"
+            yield warning(_CHECK, f"{build} was built without CUDA, and cannot use the GPUs", fix)
         elif build.name != _BINDINGS:
             by_version.setdefault(build.cuda, []).append(build)
             by_package.setdefault(_IN_NAME.sub("", build.name), []).append(build)

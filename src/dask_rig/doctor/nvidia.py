@@ -51,8 +51,8 @@ def check_driver(machine: Machine, root: Path) -> Iterator[Finding]:
     if not machine.gpus and not machine.lost_gpus:
         yield _why_no_gpus(machine, release, root)
     elif cuda is None:
-        mend = f"install the driver's libcuda; {_IN_A_CONTAINER}"
-        yield problem("driver", "NVML lists GPUs, but libcuda.so.1 does not load", mend)
+        fix = f"install the driver's libcuda; {_IN_A_CONTAINER}"
+        yield problem("driver", "NVML lists GPUs, but libcuda.so.1 does not load", fix)
     elif release is None:
         yield warning(
             "driver",
@@ -116,16 +116,16 @@ def check_mask(machine: Machine) -> Iterator[Finding]:
             f"list indices below {len(machine.gpus)} or UUIDs from `nvidia-smi -L`, but not both",
         )
     elif not reading.named:
-        mend = "unset it, or ask the batch system for GPUs; if that is meant, give --gpus none"
-        yield warning("mask", f"{mask} hides every GPU, so workers use the CPU", mend)
+        fix = "unset it, or ask the batch system for GPUs; if that is meant, give --gpus none"
+        yield warning("mask", f"{mask} hides every GPU, so workers use the CPU", fix)
     else:
         yield ok("mask", f"{mask} grants {granted}")
 
 
 def check_order(machine: Machine) -> Iterator[Finding]:
-    check, mend = "device order", "export CUDA_DEVICE_ORDER=PCI_BUS_ID"
+    check, fix = "device order", "export CUDA_DEVICE_ORDER=PCI_BUS_ID"
     if machine.gpus and machine.device_order not in (None, "", "PCI_BUS_ID", "FASTEST_FIRST"):
-        yield warning(check, f"CUDA knows no CUDA_DEVICE_ORDER={machine.device_order!r}", mend)
+        yield warning(check, f"CUDA knows no CUDA_DEVICE_ORDER={machine.device_order!r}", fix)
     counted_by_cuda = [gpu.index for gpu in cuda_order(machine)]
     if counted_by_cuda != list(range(len(machine.gpus))):
         is_sorted = counted_by_cuda == sorted(counted_by_cuda)
@@ -133,7 +133,7 @@ def check_order(machine: Machine) -> Iterator[Finding]:
             check,
             f"CUDA's devices {', '.join(map(str, range(len(machine.gpus))))} are nvidia-smi's "
             f"{', '.join(map(str, counted_by_cuda))}, so an index in a mask may mean another card",
-            "name GPUs by UUID" if is_sorted else f"{mend}, or name GPUs by UUID",
+            "name GPUs by UUID" if is_sorted else f"{fix}, or name GPUs by UUID",
         )
     elif len(machine.gpus) > 1:
         yield ok(check, "CUDA and nvidia-smi number the GPUs alike")
@@ -158,19 +158,19 @@ def _use_of(slot: Slot, handle: Any, has_mps: bool) -> Finding | None:
     memory = optional("nvmlDeviceGetMemoryInfo", handle)
     who = ", ".join(_process(user.pid) for user in users) or "processes that cannot be seen"
     text = f"GPU {gpu.label} is in use by {who}"
-    mend = "end that work or wait for it, or choose other GPUs with --gpus"
+    fix = "end that work or wait for it, or choose other GPUs with --gpus"
     if users and gpu.compute_mode == "exclusive_process" and not has_mps:
-        return problem(check, f"{text}, and its exclusive mode admits no other", mend)
+        return problem(check, f"{text}, and its exclusive mode admits no other", fix)
     if memory is not None and not gpu.unified:
         text += f", with {readable(memory.free)} of {readable(memory.total)} free"
         if memory.free < min(_USABLE_BYTES, memory.total * _USABLE_PART):
-            return problem(check, text, mend)
+            return problem(check, text, fix)
         # The limit is for results alone, so only a card that others use can fall short of it.
         is_shared = users or memory.used > memory.total * 2 * _USABLE_PART
         if is_shared and memory.free < (slot.device_memory_limit or 0):
             fitting = int(memory.free * 0.8) // 2**20
-            return warning(check, text, f"{mend}, or give --device-memory-limit {fitting}MiB")
-    return warning(check, text, mend) if users else None
+            return warning(check, text, f"{fix}, or give --device-memory-limit {fitting}MiB")
+    return warning(check, text, fix) if users else None
 
 
 def _process(pid: int) -> str:

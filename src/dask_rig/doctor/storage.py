@@ -28,13 +28,13 @@ def check_shared_memory(folder: Path, planned: Plan) -> Iterator[Finding]:
     workers = sum(1 for slot in planned if slot.gpus) or 1
     wanted = workers * _SHARED_PER_WORKER
     size = f"{-(-wanted // 2**30)}g"
-    mend = (
+    fix = (
         f"start the container with --shm-size={size} (in Kubernetes, mount an emptyDir with "
         f"medium: Memory), or run `mount -o remount,size={size} /dev/shm`"
     )
     if not os.access(folder, os.W_OK):
         text = "it is missing or read-only, so tasks can use neither loaders nor process pools"
-        yield warning("/dev/shm", text, mend)
+        yield warning("/dev/shm", text, fix)
         return
     space = shutil.disk_usage(folder)
     text = f"{readable(space.free)} of {readable(space.total)} free"
@@ -43,7 +43,7 @@ def check_shared_memory(folder: Path, planned: Plan) -> Iterator[Finding]:
         return
     text += f"; data loaders on {counted(workers, 'worker')} can need {readable(wanted)}"
     is_cluttered = space.total >= wanted
-    yield warning("/dev/shm", text, f"clear old files out of {folder}" if is_cluttered else mend)
+    yield warning("/dev/shm", text, f"clear old files out of {folder}" if is_cluttered else fix)
 
 
 def check_scratch(options: Options, root: Path) -> Iterator[Finding]:

@@ -74,25 +74,25 @@ async def _try(given: dict[str, Any], slots: list[Slot], timeout: float) -> list
 
 async def _try_one(cluster: LocalRigCluster, client: Client, slot: Slot, timeout: float) -> Finding:
     who = f"GPU {slot.gpus[0].label}" if slot.gpus else "a CPU worker"
-    mend = _SEE_THE_LOG + ("; or leave this GPU out with --gpus" if slot.gpus else "")
+    fix = _SEE_THE_LOG + ("; or leave this GPU out with --gpus" if slot.gpus else "")
     data, started = os.urandom(_DATA_BYTES), time.monotonic()
     running = asyncio.ensure_future(_send_through(cluster, client, slot, data))
     try:
         # A task that is tied to a worker which has gone would wait for ever.
         while not (await asyncio.wait([running], timeout=_POLL_SECONDS))[0]:
             if failure := _failure_of(cluster, slot):
-                return problem(_CHECK, f"{who}: {failure}", mend)
+                return problem(_CHECK, f"{who}: {failure}", fix)
             if time.monotonic() - started > timeout:
                 text = f"{who}: no data came back within {timeout:g} s"
-                return problem(_CHECK, text, f"raise --timeout, or {mend}")
+                return problem(_CHECK, text, f"raise --timeout, or {fix}")
         returned = running.result()
     except Exception as error:
-        return problem(_CHECK, f"{who}: {type(error).__name__}: {error}", mend)
+        return problem(_CHECK, f"{who}: {type(error).__name__}: {error}", fix)
     finally:
         running.cancel()
     if returned != data:
-        mend = "stop using this host, and have its memory, disk and GPU tested"
-        return problem(_CHECK, f"{who}: the data came back changed", mend)
+        fix = "stop using this host, and have its memory, disk and GPU tested"
+        return problem(_CHECK, f"{who}: the data came back changed", fix)
     route = "its GPU and scratch folder" if slot.vendor == "nvidia" else "its scratch folder"
     who = f"the worker on {who}" if slot.gpus else who
     return ok(_CHECK, f"{who} passed {readable(len(data))} through {route}, unchanged")

@@ -8,7 +8,6 @@ from distributed import Scheduler
 
 from dask_rig.monitor.notebook import cluster_html
 from dask_rig.monitor.observer import forget_missing as forget_missing
-from dask_rig.monitor.observer import http_prefix_in as http_prefix_in
 from dask_rig.monitor.routes import attach
 
 __all__ = ["attach", "cluster_html", "dask_setup"]

@@ -10,10 +10,11 @@ from typing import Any
 
 from dask.utils import format_time
 
+from dask_rig import extension
 from dask_rig._upstream.distributed import send_recv
 from dask_rig.errors import RigError
 from dask_rig.launch.losses import EVENT_TOPIC
-from dask_rig.monitor.observer import gives_status
+from dask_rig.monitor.observer import Observer
 from dask_rig.monitor.roster import Roster
 from dask_rig.monitor.status import ACTIVITIES_KEY, Status, status_of
 from dask_rig.network import addresses, keys
@@ -23,7 +24,7 @@ _CLOCK_TOPIC = "dask-rig-clock"
 
 
 class Asker:
-    """A scheduler with our monitor has the status ready. Any other has most of its parts."""
+    """A scheduler with this version's monitor has the status ready. Any other has most of it."""
 
     def __init__(self, address: str, request: Callable[..., Awaitable[Any]]) -> None:
         """`request` takes the name of one of the scheduler's handlers, and its keywords."""
@@ -31,7 +32,8 @@ class Asker:
         self._clock_lead: float | None = None
 
     async def status(self) -> Status:
-        if gives_status(await self._request("identity", n_workers=0)):
+        found = await self._request("get_metadata", keys=[extension.NAME], default=None)
+        if extension.includes(found, Observer.name):
             ready: Status = await self._request("rig_status")
             return {**ready, "scheduler": self._address}
         events = await self._request("events", topic=EVENT_TOPIC)
@@ -81,6 +83,7 @@ async def statuses(
 
     asker = Asker(address, request)
     try:
+        await request("identity", n_workers=0)  # A worker refuses this, and ignores the rest.
         while True:
             yield await asker.status()
     finally:

@@ -1,11 +1,13 @@
-"""A scheduler plugin that keeps the roster, and answers for the cluster's status."""
+"""The scheduler extension's part that keeps the roster, and answers requests for the status."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from distributed import Scheduler, SchedulerPlugin
+from distributed import Scheduler
+from distributed.scheduler import WorkerState
 
+from dask_rig import extension
 from dask_rig._upstream import scheduler_records as records
 from dask_rig._upstream.worker_protocol import is_removal
 from dask_rig.launch.losses import EVENT_TOPIC
@@ -14,26 +16,31 @@ from dask_rig.monitor.figures import SpillMeter, is_depot
 from dask_rig.monitor.roster import Roster
 from dask_rig.monitor.status import ACTIVITIES_KEY, Status, silent_after, status_of
 
-#: Raise it when a status gains a key: a client takes a status only from its own revision.
-_REVISION = 1
 
-
-class Observer(SchedulerPlugin):
-    name = "dask-rig-observer"
+class Observer(extension.Part):
+    name = "dask-rig-status"
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+        super().__init__(scheduler)
         self.roster = _roster_from_events(scheduler)
         # By address. The scheduler has dropped its own record by the time it logs a removal.
-        self._workers: dict[str, Any] = {}
+        self._workers: dict[str, WorkerState] = {}
         self._closing_reasons: dict[str, str] = {}
         self._meters: dict[str, SpillMeter] = {}
+        self._hears_heartbeats = records.before_heartbeats(scheduler, self._meter)
         for address in scheduler.workers:
             self._follow(address)
-        scheduler.handlers["rig_status"] = lambda: status_in(scheduler)
-        records.before_heartbeats(scheduler, self._meter)
-        facts = {"revision": _REVISION, "http_prefix": records.http_prefix(scheduler)}
-        records.add_to_identity(scheduler, rig=facts)
+        self.restart(scheduler)
+
+    def handlers(self) -> dict[str, Callable[[], Status]]:
+        return {"rig_status": lambda: status_in(self.scheduler)}
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self.restart(scheduler)
+
+    def restart(self, scheduler: Scheduler) -> None:
+        """A scheduler empties its metadata when it starts or restarts."""
+        scheduler.set_metadata([records.HTTP_PREFIX_KEY], records.http_prefix(scheduler))
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         if self._follow(worker):
@@ -53,11 +60,11 @@ class Observer(SchedulerPlugin):
             self.roster.note_leaving(time.time(), worker, None if msg["expected"] else trouble)
 
     def _follow(self, address: str) -> bool:
-        worker = self._scheduler.workers[address]
+        worker = self.scheduler.workers[address]
         if is_depot(worker.name, worker.status.name):
             return False
         self._workers[address] = worker
-        if "rig" not in worker.extra:
+        if self._hears_heartbeats and "rig" not in worker.extra:
             self._meters[address] = SpillMeter()
             self._meter(address, worker.metrics)
         return True
@@ -75,7 +82,7 @@ class Observer(SchedulerPlugin):
 
     def _trouble(self, worker: Mapping[str, Any], closing_reason: str | None) -> str | None:
         if closing_reason is not None:
-            is_faulty = closing_reason.startswith(records.FAULTY_CLOSINGS)
+            is_faulty = records.is_faulty_closing(closing_reason)
             return f"closed itself ({closing_reason})" if is_faulty else None
         silence = time.time() - worker["last_seen"]
         if silence > silent_after(len(self._workers)):
@@ -85,7 +92,7 @@ class Observer(SchedulerPlugin):
 
 def status_in(scheduler: Scheduler) -> Status:
     """Of any scheduler in this process."""
-    observer = _observer_of(scheduler)
+    observer = extension.find(scheduler, Observer)
     roster = observer.roster if observer else _roster_from_events(scheduler)
     activities = scheduler.get_metadata([ACTIVITIES_KEY], default=None)
     return status_of(scheduler.address, _identities(scheduler), time.time(), roster, activities)
@@ -100,21 +107,7 @@ def _roster_from_events(scheduler: Scheduler) -> Roster:
     return Roster.from_events(scheduler.get_events(EVENT_TOPIC), workers, time.time())
 
 
-def _observer_of(scheduler: Scheduler) -> Observer | None:
-    observer = scheduler.plugins.get(Observer.name)
-    return observer if isinstance(observer, Observer) else None
-
-
 def forget_missing(scheduler: Scheduler, launcher: str) -> None:
     """For a launcher that has been given a new number of workers. Call it on the loop."""
-    if observer := _observer_of(scheduler):
+    if observer := extension.find(scheduler, Observer):
         observer.roster.forget_missing(launcher)
-
-
-def gives_status(scheduler_info: Mapping[str, Any]) -> bool:
-    """Whether this scheduler answers `rig_status` with the keys that our views need."""
-    return bool(scheduler_info.get("rig", {}).get("revision") == _REVISION)
-
-
-def http_prefix_in(scheduler_info: Mapping[str, Any]) -> str:
-    return str(scheduler_info.get("rig", {}).get("http_prefix", "/"))

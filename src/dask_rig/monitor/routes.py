@@ -8,8 +8,9 @@ from typing import Any
 import dask.config
 from distributed import Scheduler
 from tornado import web
-from tornado.ioloop import PeriodicCallback
 
+from dask_rig import extension
+from dask_rig._upstream import patches
 from dask_rig._upstream import scheduler_records as records
 from dask_rig.errors import OptionError
 from dask_rig.launch import safekeeping
@@ -21,13 +22,13 @@ from dask_rig.monitor.plots import plots_of
 from dask_rig.pipeline import shortages
 
 PAGE = "rig"
-_SAMPLER = "dask-rig-history"
 _SCRIPTS = str(Path(__file__).with_name("static"))
 
 
 def attach(scheduler: Scheduler) -> None:
     """Serve the page at /rig, add our figures to /metrics, and keep track of faults and losses.
 
+    It does not change how tasks are scheduled.
     A second call does nothing. Call it in the scheduler's process, before or after its start.
     """
     if not isinstance(scheduler, Scheduler):
@@ -35,40 +36,37 @@ def attach(scheduler: Scheduler) -> None:
             f"dask_rig.monitor is for a scheduler, not a {type(scheduler).__name__}; "
             "preload it with `dask scheduler --preload dask_rig.monitor`"
         )
-    if _SAMPLER in scheduler.periodic_callbacks:
-        return
     # First, so that a worker's end is listed before the loss of its data.
-    scheduler.add_plugin(Observer(scheduler))
+    extension.install(scheduler, Observer)
     safekeeping.attach(scheduler)
     shortages.attach(scheduler)
-    page = _Page(scheduler)
-    scheduler.periodic_callbacks[_SAMPLER] = page.sampler
-    prefix = records.http_prefix(scheduler)
-    routes: list[Any] = [
-        (f"{prefix}{PAGE}(/live)?", _PageHandler, {"page": page}),
-        # Relative, as the page's own links are, since a proxy may have put a path in front.
-        (f"{prefix}{PAGE}/", web.RedirectHandler, {"url": f"../{PAGE}", "permanent": False}),
-        (f"{prefix}{PAGE}/static/(.*)", _ScriptHandler, {"path": _SCRIPTS}),
-    ]
-    if usual := records.http_routes(scheduler).get(f"{prefix}metrics"):
-        routes.append(
-            (f"{prefix}metrics", _with_figures(usual.target, scheduler), usual.target_kwargs)
-        )
-    scheduler.http_application.add_handlers(".*$", routes)
-    if scheduler.status.name == "running":
-        scheduler.loop.add_callback(scheduler.start_periodic_callbacks)
+    extension.install(scheduler, _Page)
 
 
-class _Page:
+class _Page(extension.Part):
+    name = "dask-rig-page"
+    tick_seconds = SAMPLE_SECONDS
+
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+        super().__init__(scheduler)
         self._history = History()
         self._navigation = _join_navigation_bar(scheduler)
-        self.sampler = PeriodicCallback(self._sample, SAMPLE_SECONDS * 1000)
+        prefix = records.http_prefix(scheduler)
+        routes: list[Any] = [
+            (f"{prefix}{PAGE}(/live)?", _PageHandler, {"page": self}),
+            # Relative, as the page's own links are, since a proxy may have put a path in front.
+            (f"{prefix}{PAGE}/", web.RedirectHandler, {"url": f"../{PAGE}", "permanent": False}),
+            (f"{prefix}{PAGE}/static/(.*)", _ScriptHandler, {"path": _SCRIPTS}),
+        ]
+        scheduler.http_application.add_handlers(".*$", routes)
+        if metrics := records.http_routes(scheduler).get(f"{prefix}metrics"):
+            patches.apply(
+                patches.METRICS_ROUTE, metrics, target=lambda usual: _with_figures(usual, scheduler)
+            )
 
-    def _sample(self) -> None:
+    def tick(self) -> None:
         workers, depots = {}, []
-        for address, worker in self._scheduler.workers.items():
+        for address, worker in self.scheduler.workers.items():
             if is_depot(worker.name, worker.status.name):
                 depots.append(worker.metrics)
             else:
@@ -77,14 +75,14 @@ class _Page:
 
     @property
     def is_over(self) -> bool:
-        return self._scheduler.status.name in ("closing", "closed")
+        return self.scheduler.status.name in ("closing", "closed")
 
     def html(self, template: str, opened: list[str]) -> str:
         if not self._history.samples:
-            self._sample()
+            self.tick()
         return pages.render(
             template,
-            status_in(self._scheduler),
+            status_in(self.scheduler),
             opened,
             charts=plots_of(list(self._history.samples)),
             seconds=SAMPLE_SECONDS,
@@ -94,14 +92,15 @@ class _Page:
 
 def _join_navigation_bar(scheduler: Scheduler) -> dict[str, Any]:
     """What Dask's frame is drawn from. Without its dashboard, bokeh is left unimported."""
-    dashboard = sys.modules.get("distributed.dashboard.scheduler")
-    if dashboard is None or not any(
+    dashboard: Any = sys.modules.get("distributed.dashboard.scheduler")
+    if not hasattr(dashboard, "template_variables") or not any(
         hasattr(application, "app_paths") for application in scheduler.http_application.applications
     ):
         return {"pages": [PAGE, "info"]}
     # Memoised for each scheduler, so this is the list that Dask's own pages show.
     variables: dict[str, Any] = dashboard.template_variables(scheduler)
-    variables["pages"].insert(2, PAGE)
+    if patches.apply(patches.NAVIGATION_BAR):
+        variables["pages"].insert(2, PAGE)
     return variables
 
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from distributed import Status, Worker
 
-from dask_rig._upstream import departed_peers
+from dask_rig import __version__, extension
+from dask_rig._upstream import departed_peers, patches
 from dask_rig._upstream import distributed as upstream
 from dask_rig._upstream import worker_protocol as protocol
 from dask_rig.worker.logs import ignore_interrupted_messages
@@ -26,6 +27,13 @@ class ConnectionsMixin(Worker if TYPE_CHECKING else object):  # type: ignore[mis
         self.handlers["rig_leave"] = self._finish_running_tasks
         departed_peers.dial_briefly(self.rpc)
         protocol.read_despite_a_full_disk(self.data)
+
+    async def get_startup_information(self) -> dict[str, Any]:
+        """Called once the scheduler has been reached, and before this worker joins it."""
+        if found := await extension.installed(self.scheduler):
+            ours = f"worker {self.name}", __version__
+            extension.check_versions(ours, ("the scheduler", found["version"]))
+        return {**await super().get_startup_information(), extension.VERSION_KEY: __version__}
 
     async def close(self, *args: Any, reason: str = "worker-close", **kwargs: Any) -> Any:
         self.reason_for_closing = self.reason_for_closing or reason
@@ -52,7 +60,7 @@ class ConnectionsMixin(Worker if TYPE_CHECKING else object):  # type: ignore[mis
             with protocol.unpickling_errors_as_tasks(self._explain_unpickling):
                 return await read(*args, **kwargs)
 
-        comm.read = read_leniently
+        patches.apply(patches.UNPICKLING_ERRORS, comm, read=lambda _: read_leniently)
         await super().handle_scheduler(comm)
 
     def _explain_unpickling(self, error: BaseException) -> None:

@@ -2,8 +2,6 @@
 
 import functools
 import logging
-import re
-from typing import Any
 
 import dask.config
 
@@ -12,7 +10,7 @@ from dask_rig.errors import printable
 _FORMAT_KEY = "distributed.admin.log-format"
 
 
-def set_up_logs(name: object, lowest_level: Any, log_spilling: bool) -> None:
+def set_up_logs(name: object, lowest_level: int | str | None, log_spilling: bool) -> None:
     """Handlers from a logging config of the user's own keep their formats."""
     plain = dask.config.get(_FORMAT_KEY)
     label = printable(str(name), keep="").replace("%", "%%")
@@ -43,11 +41,12 @@ def set_up_logs(name: object, lowest_level: Any, log_spilling: bool) -> None:
 @functools.cache
 def ignore_interrupted_messages() -> None:
     """Leaving cuts off a heartbeat that is under way, or lets it find the worker struck off."""
-    logging.getLogger("distributed.worker").addFilter(
-        lambda record: not re.search("during heartbeat|unaware of this worker", str(record.msg))
-    )
+    logging.getLogger("distributed.worker").addFilter(lambda record: record.funcName != "heartbeat")
     logging.getLogger("distributed.batched").setLevel(logging.WARNING)
     # One that was still reading its GPU finds the connections closed, and raises.
-    logging.getLogger("tornado.application").addFilter(
-        lambda record: "Worker.heartbeat" not in record.getMessage()
-    )
+    logging.getLogger("tornado.application").addFilter(_is_not_from_heartbeat)
+
+
+def _is_not_from_heartbeat(record: logging.LogRecord) -> bool:
+    """tornado logs the callback that raised, as an argument."""
+    return all(getattr(each, "__name__", None) != "heartbeat" for each in record.args or ())

@@ -6,7 +6,7 @@ from typing import Any
 from distributed import Worker
 from distributed.utils import offload
 
-from dask_rig._upstream import distributed as upstream
+from dask_rig._upstream import gpu_metrics, patches
 from dask_rig.machine import Gpu, vendors
 from dask_rig.machine.records import Reading
 from dask_rig.process.shared_page import SharedPage
@@ -17,10 +17,10 @@ from dask_rig.worker.freed_memory import FreedMemory
 def watch_gpu(gpu: Gpu | None) -> None:
     """Point Dask's GPU metrics at this card, by UUID. A refused query reads as None."""
     if gpu is None:
-        upstream.report_no_gpu()
+        gpu_metrics.report_no_gpu()
         return
     identity = {"memory-total": gpu.memory, "name": gpu.name}
-    upstream.report_gpu(identity.copy, lambda: _as_dask_does(vendors.read(gpu)))
+    gpu_metrics.report_gpu(identity.copy, lambda: _as_dask_does(vendors.read(gpu)))
 
 
 def _as_dask_does(reading: Reading) -> dict[str, Any]:
@@ -59,5 +59,8 @@ def count_tree_memory(worker: Worker, page: SharedPage) -> None:
     The keeper measures the tree; adding its offset to a fresh RSS keeps the figure
     exact while the worker spills.
     """
-    own_memory = worker.monitor.get_process_memory
-    vars(worker.monitor)["get_process_memory"] = lambda: max(0, own_memory() + page.memory_offset)
+    patches.apply(
+        patches.TREE_MEMORY,
+        worker.monitor,
+        get_process_memory=lambda own: lambda: max(0, own() + page.memory_offset),
+    )

@@ -157,7 +157,7 @@ def test_a_plain_workers_spill_is_counted_once_from_its_meters_or_its_files():
     ],
 )
 def test_a_link_has_the_prefix_once(link, prefix, expected):
-    assert with_http_prefix(link, {"rig": {"http_prefix": prefix}}) == expected
+    assert with_http_prefix(link, {"dask-rig-http-prefix": prefix}) == expected
 
 
 def test_a_plan_in_a_notebook():

@@ -3,9 +3,15 @@
 import types
 
 import pytest
+from distributed import SpecCluster
+from distributed.core import ConnectionPool
+from distributed.deploy import Cluster
 
+from dask_rig import LocalRigCluster
 from dask_rig._upstream import patches
+from dask_rig._upstream.departed_peers import dial_briefly
 from dask_rig._upstream.patches import Has, Patch, Uses
+from dask_rig.doctor.dask_version import check_patches
 from dask_rig.errors import LaunchError
 
 
@@ -62,3 +68,21 @@ def test_nothing_is_replaced_if_one_of_the_targets_is_gone():
         patches.apply(row("correctness"), handlers, one=doubled, two=doubled)
     assert handlers.keys() == {"one"}
     assert handlers["one"]() == 1
+
+
+def test_a_newer_dask_stops_the_start_or_loses_a_patch_and_doctor_says_which(monkeypatch):
+    assert [finding.level for finding in check_patches()] == ["ok"]
+    # The other checks keep their results, since this process may have applied their patches.
+    for name in ("CLUSTER_RECONCILING", "DEPARTED_PEERS"):
+        monkeypatch.setattr(patches, name, getattr(patches, name)._replace(reason="Unchecked."))
+    monkeypatch.delattr(SpecCluster, "_update_worker_status")
+    monkeypatch.setattr(Cluster, "_update_worker_status", lambda self, change: None)
+    monkeypatch.setattr(ConnectionPool, "remove", lambda self, address: None)
+    needed, for_speed = check_patches()
+    assert needed.level == "problem" and "_update_worker_status does not take op" in needed.message
+    assert for_speed.level == "warning" and "for speed, and is switched off" in for_speed.message
+    pool = ConnectionPool()
+    dial_briefly(pool)
+    assert pool.connect.__func__ is ConnectionPool.connect
+    with pytest.raises(LaunchError, match="versions that it is tested with: distributed"):
+        LocalRigCluster(0, gpus="none", host="127.0.0.1", dashboard_address=None)
