@@ -130,7 +130,10 @@ def find(scheduler: Scheduler, part: type[P]) -> P | None:
 
 async def installed(scheduler: SchedulerRpc) -> Installed | None:
     """What a scheduler has. Any scheduler can be asked, and nothing is installed."""
-    found: Installed | None = await scheduler.get_metadata(keys=[NAME], default=None)
+    try:
+        found: Installed | None = await scheduler.get_metadata(keys=[NAME], default=None)
+    except ValueError:  # It is among the scheduler's `blocked_handlers`.
+        return None
     return found
 
 
@@ -154,8 +157,7 @@ async def ensure_installed(scheduler: SchedulerRpc, part: type[Part]) -> None:
                 f"the scheduler cannot load dask-rig ({error}); install dask-rig {__version__} "
                 "where it runs, and start it with `--preload dask_rig.monitor`"
             ) from error
-        found = await installed(scheduler)
-    assert found is not None
+        found = await scheduler.get_metadata(keys=[NAME])
     check_versions(("this program", __version__), ("the scheduler", found["version"]))
     if part.name not in found["parts"]:
         path = f"{part.__module__.partition('.')[2]}:{part.__name__}"

@@ -50,12 +50,12 @@ def metered_bytes(metrics: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
             yield key[-2], int(amount)
 
 
-def before_heartbeats(scheduler: Scheduler, hear: Callable[[str, dict[str, Any]], None]) -> bool:
-    """`hear` gets each worker's address and metrics, and may add to them. No plugin hook does."""
+def before_heartbeats(scheduler: Scheduler, listener: Callable[[str, dict[str, Any]], None]) -> bool:
+    """`listener` gets each worker's address and metrics, and may add to them. No plugin hook does."""
 
     def wrap(usual: Callable[..., object]) -> Callable[..., object]:
         def heartbeat_worker(*, address: str, metrics: dict[str, Any], **rest: object) -> object:
-            hear(address, metrics)
+            listener(address, metrics)
             return usual(address=address, metrics=metrics, **rest)
 
         return heartbeat_worker

@@ -57,6 +57,7 @@ class ReconcilingCluster(SpecCluster):
         try:
             if is_first:
                 await self.after_start()
+                assert self.scheduler_comm is not None
                 # Dask's `identity` leaves it out, and a dashboard's link needs it.
                 asking = self.scheduler_comm.get_metadata(keys=[HTTP_PREFIX_KEY], default="/")
                 self.scheduler_info[HTTP_PREFIX_KEY] = await asking

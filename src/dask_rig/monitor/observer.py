@@ -48,7 +48,7 @@ class Observer(extension.Part):
 
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == EVENT_TOPIC:
-            self.roster.hear(time.time(), self._with_name(msg))
+            self.roster.note_event(time.time(), self._with_name(msg))
         elif topic not in self._workers:
             return
         elif reason := records.closing_reason(msg):

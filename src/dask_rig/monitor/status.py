@@ -137,8 +137,8 @@ def status_of(
             parked.append(ParkedData(name=name, address=address, host=host, bytes=size))
             continue
         row = _worker(address, worker, silent_before)
-        if earlier := roster.inherited.get(name):
-            _inherit(row, earlier)
+        if earlier := roster.carried_over.get(name):
+            _add_earlier(row, earlier)
         present[host].append(row)
         if gang := metrics.get("rig_gang"):
             summary: Any = {key: gang[key] for key in ("id", "name", "size", "attempt", "seconds")}
@@ -146,16 +146,16 @@ def status_of(
             gangs.setdefault(gang["id"], summary)["workers"].append(name)
     for gone in sorted(roster.missing, key=lambda gone: natural(gone.name)):
         missing[gone.host].append(_missing(gone, now))
-    bequeathed = dict(roster.bequeathed)
+    unclaimed = dict(roster.unclaimed)
     hosts = [
-        _host(name, present[name], missing[name], bequeathed.pop(name, Counts()))
+        _host(name, present[name], missing[name], unclaimed.pop(name, Counts()))
         for name in sorted({*present, *missing}, key=natural)
     ]
     return Status(
         version=FORMAT_VERSION,
         scheduler=scheduler,
         time=now,
-        totals=_totals([host["totals"] for host in hosts], bequeathed.values()),
+        totals=_totals([host["totals"] for host in hosts], unclaimed.values()),
         hosts=hosts,
         gangs=list(gangs.values()),
         parked=parked,
@@ -177,10 +177,10 @@ def natural(name: object) -> str:
 
 
 def _worker(address: str, worker: Identity, silent_before: float) -> WorkerStatus:
-    metrics, introduction = worker["metrics"], worker.get("rig", _NOTHING)
+    metrics, info = worker["metrics"], worker.get("rig", _NOTHING)
     counts, gang = metrics.get("task_counts", _NOTHING), metrics.get("rig_gang") or _NOTHING
     own, cards = metrics.get("rig_worker", _NOTHING), metrics.get("gpu", _NOTHING)
-    moved, fault = moved_by(metrics), introduction.get("last_fault")
+    moved, fault = moved_by(metrics), info.get("last_fault")
     return {
         "name": str(worker["name"]),
         "address": address,
@@ -189,16 +189,16 @@ def _worker(address: str, worker: Identity, silent_before: float) -> WorkerStatu
         "last_seen": worker["last_seen"],
         "threads": worker["nthreads"],
         "running_tasks": counts.get("executing", 0) + counts.get("long-running", 0),
-        "gpus": [_gpu(gpu, cards) for gpu in introduction.get("gpus", ())],
+        "gpus": [_gpu(gpu, cards) for gpu in info.get("gpus", ())],
         "memory_used": metrics["memory"],
         "memory_limit": worker["memory_limit"] or None,
-        "device_memory_limit": introduction.get("device_memory_limit"),
+        "device_memory_limit": info.get("device_memory_limit"),
         "stored": stored_by(metrics),
         "moved": {**_UNMETERED} if moved is None else {move: moved.get(move, 0) for move in MOVES},
         "received": own.get("received"),
         "kept": own.get("kept"),
         "children": own.get("children"),
-        "restarts": introduction.get("restarts"),
+        "restarts": info.get("restarts"),
         "last_fault": fault and _without_subject(fault),
         "gang": gang.get("id"),
         "ranks": list(gang.get("ranks", ())),
@@ -210,7 +210,7 @@ def _without_subject(fault: str) -> str:
     return f"it {fault}" if fault.startswith("and ") else fault
 
 
-def _inherit(worker: WorkerStatus, earlier: Counts) -> None:
+def _add_earlier(worker: WorkerStatus, earlier: Counts) -> None:
     if worker["restarts"] is not None:
         worker["restarts"] += earlier.restarts
     worker["moved"] = {
@@ -225,7 +225,7 @@ def _missing(gone: Departed, now: float) -> MissingWorker:
     assert gone.fault is not None
     return MissingWorker(
         name=gone.name,
-        state="restarting" if gone.is_returning(now) else "missing",
+        state="restarting" if gone.is_restarting(now) else "missing",
         since=gone.fault["time"],
         reason=_without_subject(gone.fault["text"].removeprefix(f"worker {gone.name} ")),
         gpus=[_gpu(gpu, _NOTHING) for gpu in gone.gpus],
@@ -249,7 +249,7 @@ def _gpu(gpu: Mapping[str, Any], cards: Mapping[str, Any]) -> GpuStatus:
 
 
 def _host(
-    name: str, workers: list[WorkerStatus], missing: list[MissingWorker], bequeathed: Counts
+    name: str, workers: list[WorkerStatus], missing: list[MissingWorker], unclaimed: Counts
 ) -> HostStatus:
     gpus: dict[str, GpuStatus] = {}
     stored = {"device": 0, "host": 0, "disk": 0}
@@ -272,10 +272,10 @@ def _host(
         planned_gpus=len({*gpus, *(gpu["uuid"] for gone in missing for gpu in gone["gpus"])}),
         running_tasks=tasks,
         stored=stored,
-        received=_sum_by_key([bequeathed.received, *(each["received"] for each in workers)]),
+        received=_sum_by_key([unclaimed.received, *(each["received"] for each in workers)]),
         kept=kept,
         children=children,
-        restarts=restarts + bequeathed.restarts,
+        restarts=restarts + unclaimed.restarts,
     )
     return HostStatus(
         name=name, totals=totals, gpus=list(gpus.values()), workers=workers, missing=missing

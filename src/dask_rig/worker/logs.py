@@ -19,8 +19,11 @@ def set_up_logs(name: object, lowest_level: int | str | None, log_spilling: bool
     dask.config.set({_FORMAT_KEY: labelled})
 
     # distributed's own silencing ends as the worker closes, before its last lines.
-    for handler in logging.getLogger("distributed").handlers if lowest_level else ():
-        handler.setLevel(lowest_level.upper() if isinstance(lowest_level, str) else lowest_level)
+    if lowest_level:
+        for handler in logging.getLogger("distributed").handlers:
+            handler.setLevel(
+                lowest_level.upper() if isinstance(lowest_level, str) else lowest_level
+            )
 
     ours = logging.StreamHandler()
     ours.setFormatter(logging.Formatter(labelled))

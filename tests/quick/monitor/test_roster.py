@@ -27,7 +27,7 @@ class Story:
         self.leave(*names, trouble="went")
 
     def tell(self, action, name, host="node"):
-        self.roster.hear(self.now, event(action, name, host))
+        self.roster.note_event(self.now, event(action, name, host))
 
     @property
     def status(self):

@@ -166,3 +166,12 @@ async def test_a_worker_that_closes_itself_on_an_error_is_a_fault_and_one_that_i
         await until(lambda: not scheduler.workers)
         [fault] = status_in(scheduler)["faults"]
         assert fault["text"] == "worker broken closed itself (worker-gather_dep-fail-hard)"
+
+
+@on_a_loop
+async def test_a_worker_joins_a_scheduler_that_may_not_be_asked_for_its_version():
+    async with (
+        stock(blocked_handlers=["get_metadata"]) as (scheduler, _),
+        OurWorker(scheduler.address, **LOOPBACK) as worker,
+    ):
+        assert list(scheduler.workers) == [worker.address]
