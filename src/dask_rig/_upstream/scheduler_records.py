@@ -50,8 +50,10 @@ def metered_bytes(metrics: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
             yield key[-2], int(amount)
 
 
-def before_heartbeats(scheduler: Scheduler, listener: Callable[[str, dict[str, Any]], None]) -> bool:
-    """`listener` gets each worker's address and metrics, and may add to them. No plugin hook does."""
+def before_heartbeats(
+    scheduler: Scheduler, listener: Callable[[str, dict[str, Any]], None]
+) -> bool:
+    """`listener` gets each worker's address and metrics, and may add to them. No hook does."""
 
     def wrap(usual: Callable[..., object]) -> Callable[..., object]:
         def heartbeat_worker(*, address: str, metrics: dict[str, Any], **rest: object) -> object:
