@@ -1,0 +1,45 @@
+"""What a scheduler with `--preload dask_rig.kubernetes` answers Dask's operator."""
+
+import asyncio
+
+from distributed import Client, Scheduler, Worker
+
+from dask_rig import extension
+from dask_rig.worker.connections import ConnectionsMixin
+
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
+BUSY, IDLE = "c-default-worker-0123456789", "c-default-worker-abcdefabcd"
+
+
+class OurWorker(ConnectionsMixin, Worker):
+    pass
+
+
+class WantsFive(extension.Part):
+    name = "wants-five"
+
+    def workers_wanted(self, seconds):
+        return 5
+
+
+async def ask_as_the_operator_does():
+    async with (
+        Scheduler(preload=["dask_rig.kubernetes"], **LOOPBACK) as scheduler,
+        OurWorker(scheduler.address, name=f"{BUSY}-0", **LOOPBACK),
+        OurWorker(scheduler.address, name=f"{BUSY}-1", **LOOPBACK),
+        OurWorker(scheduler.address, name=IDLE, **LOOPBACK) as idle,
+        Client(scheduler.address, asynchronous=True) as client,
+    ):
+        held = await client.scatter(b"result", workers=[f"{BUSY}-1"])
+        asked = client.scheduler
+        assert list(await asked.workers_to_close(n=2, attribute="name")) == [IDLE, BUSY]
+        assert set(await asked.workers_to_close(n=1)) < scheduler.workers.keys()
+        extension.install(scheduler, WantsFive)
+        assert await asked.adaptive_target() == 3
+        assert await asked.adaptive_target(target_duration="5s") == 5
+        assert list((await asked.retire_workers(names=[BUSY])).values()) == [{"name": BUSY}]
+        assert idle.data[held.key] == b"result"
+
+
+def test_the_operator_is_answered_in_pods_and_others_in_workers():
+    asyncio.run(asyncio.wait_for(ask_as_the_operator_does(), 120))
