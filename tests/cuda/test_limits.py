@@ -37,7 +37,7 @@ def test_the_main_job(commands, library):
 @EACH
 @pytest.mark.parametrize(("seed", "jit_unspill"), [(1, False), (2, True)])
 def test_the_store_behaves_as_a_dict(make_store, monkeypatch, library, seed, jit_unspill):
-    monkeypatch.setattr("dask_rig.store.evicting.RETRY_SECONDS", 0.001)
+    monkeypatch.setattr("dask_rig.store.eviction.RETRY_SECONDS", 0.001)
     check_against_a_dict(make_store, LIBRARIES[library], seed, jit_unspill)
 
 

@@ -106,10 +106,10 @@ def test_a_contexts_event_follows_every_stream_and_no_later_work():
 def test_what_a_peer_has_written_through_ipc_can_be_read():
     source = """
         import subprocess, sys
-        from dask_rig.transfer.windows import Window
+        from dask_rig.transfer.ipc_buffers import IpcBuffer
 
-        window = Window(2**21)
-        peer = "from dask_rig.transfer.windows import OpenedWindows as O; O().write(%r, b'hello')"
+        window = IpcBuffer(2**21)
+        peer = "from dask_rig.transfer.ipc_buffers import PeerBuffers as O; O().write(%r, b'hello')"
         subprocess.run([sys.executable, "-c", peer % window.handle], check=True, timeout=60)
         print(window.read(5).decode())
     """

@@ -66,7 +66,7 @@ def cudf_values():
 
 
 def summary(value):
-    """Type, device, and content, in host terms."""
+    """Type, device, and content, in host handshake."""
     if isinstance(value, list | dict):
         return [summary(item) for item in (value.values() if isinstance(value, dict) else value)]
     kind = type(value).__name__

@@ -166,18 +166,6 @@ def memory_limit_or_share(worker: Worker) -> int:
     return limit or parse_memory_limit("auto", worker.state.nthreads, logger=logger) or 0
 
 
-def is_plain_in_memory(worker: Worker, key: Any) -> bool:
-    """Whether reading it from the worker's mapping loads nothing."""
-    data: Any = worker.data
-    if key not in data:
-        return False
-    return (
-        bool(data.is_plain(key))
-        if hasattr(data, "is_plain")
-        else key in getattr(data, "fast", data)
-    )
-
-
 def is_sending_too_much(worker: Worker) -> bool:
     """By Dask's own limit for peers on the same host."""
     return worker.transfer_outgoing_count >= 2 * worker.transfer_outgoing_count_limit > 0

@@ -4,39 +4,39 @@ It runs in a child, because a process that has initialised CUDA can neither chan
 its mask nor fork usefully.
 """
 
+import contextlib
+import ctypes
 import json
-import uuid
 from typing import Any
 
-from cuda.bindings import driver
+from dask_rig.errors import DriverError
+from dask_rig.machine.cuda_driver import call, has_gpu, status_of, uuid_of
+
+_INTEGRATED, _COMPUTE_MODE = 18, 20
 
 
-def _answer(reply: tuple[Any, ...]) -> Any:
-    return None if reply[0] else reply[1]
+def _number(name: str, *args: int) -> int | None:
+    with contextlib.suppress(DriverError):
+        return int(call(name, *args))
+    return None
 
 
-def _text(reply: tuple[Any, ...]) -> str:
-    return bytes(_answer(reply) or b"").partition(b"\0")[0].decode(errors="replace").strip()
+def _text(name: str, ordinal: int) -> str:
+    status_of(name, text := ctypes.create_string_buffer(128), len(text), ordinal)
+    return text.value.decode(errors="replace").strip()
 
 
 def _describe(ordinal: int) -> dict[str, Any]:
-    device = _answer(driver.cuDeviceGet(ordinal))
-
-    def attribute(name: str) -> Any:
-        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return _answer(driver.cuDeviceGetAttribute(key, device))
-
-    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)
     return {
-        "uuid": str(uuid.UUID(bytes=bytes(_answer(get_uuid(device)).bytes))),
-        "name": _text(driver.cuDeviceGetName(128, device)),
-        "bus": _text(driver.cuDeviceGetPCIBusId(32, device)).lower(),
-        "memory": _answer(driver.cuDeviceTotalMem(device)),
-        "unified": bool(attribute("INTEGRATED")),
-        "compute_mode": attribute("COMPUTE_MODE"),
+        "uuid": uuid_of(ordinal),
+        "name": _text("cuDeviceGetName", ordinal),
+        "bus": _text("cuDeviceGetPCIBusId", ordinal).lower(),
+        "memory": _number("cuDeviceTotalMem", ordinal),
+        "unified": bool(_number("cuDeviceGetAttribute", _INTEGRATED, ordinal)),
+        "compute_mode": _number("cuDeviceGetAttribute", _COMPUTE_MODE, ordinal),
     }
 
 
 if __name__ == "__main__":
-    count = 0 if driver.cuInit(0)[0] else _answer(driver.cuDeviceGetCount())
+    count = call("cuDeviceGetCount") if has_gpu() else 0
     print(json.dumps([_describe(ordinal) for ordinal in range(count)]))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dask_rig.machine import cuda_driver
 from dask_rig.machine.records import ComputeMode, Findings, Gpu, Reading
 from dask_rig.options.values import cpu_list
 
@@ -181,11 +182,7 @@ def _completed_by_driver(gpus: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
 
 
 def _list_through_driver() -> Iterator[Gpu]:
-    import ctypes
-
-    try:
-        ctypes.CDLL("libcuda.so.1")  # Loading is not initialising; it saves CPU hosts a child.
-    except OSError:
+    if not cuda_driver.is_installed():  # Asking saves CPU hosts a child.
         return
     by_bus = sorted(enumerate(_ask_driver()), key=lambda ranked: ranked[1]["bus"])
     for index, (rank, answer) in enumerate(by_bus):

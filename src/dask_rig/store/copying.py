@@ -6,19 +6,17 @@ staging chunks, one filling while the other empties.
 """
 
 import bisect
-import contextlib
 import ctypes
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from dask_rig._upstream.distributed import host_array
 from dask_rig.errors import DriverError
+from dask_rig.machine.cuda_driver import call, on_device, stream_for
 from dask_rig.store.adapters.base import Span, address_of
-from dask_rig.store.fences import Fence
-from dask_rig.store.pinned import CHUNK, GRAIN, PinnedPool, call, home, on_device
-
-_NON_BLOCKING = 1
+from dask_rig.store.pinned import CHUNK, GRAIN, PinnedPool
+from dask_rig.store.synchronization import DefaultStreamEvent, activity
 
 
 class Piece(NamedTuple):
@@ -54,11 +52,15 @@ class Copier:
         self._up, self._down = _Direction(self.pool, True), _Direction(self.pool, False)
 
     def to_host(
-        self, spans: Sequence[Span], keep_pinned: bool = True, after: Fence | None = None
+        self, spans: Sequence[Span], keep_pinned: bool = True, stored: Mapping[int, int] = {}
     ) -> list[list[Piece]]:
+        """`stored` is the sizes, by address, of the value's own allocations."""
         copies: list[list[Piece]] = [[] for _ in spans]
         for device in {span.device for span in spans if span.size}:
-            with self._down.turn(device, after):
+            activity.wait(device)
+            if not _lie_within(spans, stored):  # Taking the value apart has made them.
+                DefaultStreamEvent(device).wait()
+            with on_device(device), self._down.lock:
                 moves = []
                 for span, pieces in zip(spans, copies, strict=True):
                     if span.device == device:
@@ -68,15 +70,25 @@ class Copier:
         return copies
 
     def to_device(
-        self, spans: Sequence[Span], copies: Sequence[Sequence[Piece]], after: Fence | None = None
+        self,
+        spans: Sequence[Span],
+        copies: Sequence[Sequence[Piece]],
+        allocated: DefaultStreamEvent | None = None,
     ) -> None:
+        """`allocated` is an event from just after the spans were allocated."""
         for device in {span.device for span in spans if span.size}:
             moves = [
                 (span.pointer + offset, piece)
                 for span, pieces in zip(spans, copies, strict=True)
                 for offset, piece in in_chunks(pieces if span.device == device else ())
             ]
-            with self._up.turn(device, after):
+            activity.wait(device)
+            (
+                allocated
+                if allocated and allocated.device == device
+                else DefaultStreamEvent(device)
+            ).wait()
+            with on_device(device), self._up.lock:
                 self._up.run(device, moves)
 
     def _new_pieces(self, left: int, keep_pinned: bool) -> Iterator[Piece]:
@@ -88,48 +100,34 @@ class Copier:
             yield piece
 
 
-class Fenced(NamedTuple):
-    """A copier for memory that no work since the fence has touched."""
+class StoredCopier(NamedTuple):
+    """A copier for one of the store's values, which need not wait for the running task."""
 
     copier: Copier
-    fence: Fence | None
-    #: That memory's sizes, by address.
-    covered: Mapping[int, int]
+    stored: Mapping[int, int] = {}
+    allocated: DefaultStreamEvent | None = None
 
     def to_host(self, spans: Sequence[Span], keep_pinned: bool = True) -> list[list[Piece]]:
-        return self.copier.to_host(spans, keep_pinned, self._fence_for(spans))
+        return self.copier.to_host(spans, keep_pinned, self.stored)
 
     def to_device(self, spans: Sequence[Span], copies: Sequence[Sequence[Piece]]) -> None:
-        self.copier.to_device(spans, copies, self._fence_for(spans))
+        self.copier.to_device(spans, copies, self.allocated)
 
-    def _fence_for(self, spans: Sequence[Span]) -> Fence | None:
-        """None if a span lies elsewhere, as when taking a value apart has gathered a view."""
-        starts = sorted(self.covered)
-        for span in (span for span in spans if span.size):
-            place = bisect.bisect_right(starts, span.pointer) - 1
-            if place < 0 or span.pointer + span.size > starts[place] + self.covered[starts[place]]:
-                return None
-        return self.fence
+
+def _lie_within(spans: Sequence[Span], sizes: Mapping[int, int]) -> bool:
+    starts = sorted(sizes)
+    for span in (span for span in spans if span.size):
+        place = bisect.bisect_right(starts, span.pointer) - 1
+        if place < 0 or span.pointer + span.size > starts[place] + sizes[starts[place]]:
+            return False
+    return True
 
 
 class _Direction:
     def __init__(self, pool: PinnedPool, to_device: bool) -> None:
         self._pool, self._to_device = pool, to_device
-        self._streams: dict[int, Any] = {}
         self._staging: list[tuple[int, memoryview]] = []
-        self._lock = threading.Lock()
-
-    @contextlib.contextmanager
-    def turn(self, device: int, after: Fence | None) -> Iterator[None]:
-        with on_device(device):
-            if after is not None and device == home.ordinal:
-                after.wait()
-            else:
-                # Any stream may still be writing the source, or using a destination that a
-                # caching allocator has just recycled, and libraries do not say which.
-                call("cuCtxSynchronize")
-            with self._lock:
-                yield
+        self.lock = threading.Lock()
 
     def _staging_address(self, turn: int) -> int:
         while len(self._staging) <= turn:
@@ -140,9 +138,7 @@ class _Direction:
 
     def run(self, device: int, moves: list[tuple[int, Piece]]) -> None:
         to_device = self._to_device
-        if device not in self._streams:
-            self._streams[device] = call("cuStreamCreate", _NON_BLOCKING)
-        stream = self._streams[device]
+        stream = stream_for("loading" if to_device else "spilling", device)
 
         def enqueue(pointer: int, address: int, size: int) -> None:
             ends = (pointer, address) if to_device else (address, pointer)

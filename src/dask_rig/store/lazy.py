@@ -1,6 +1,6 @@
 """For `jit_unspill`: lists, tuples and dicts that load a device value when it is taken out.
 
-A task only ever holds real values. Stand-ins for arrays cannot be made safe: compiled code
+A task only ever holds real values. Proxies for arrays cannot be made safe: compiled code
 trusts them and crashes, and autograd passes them by.
 """
 
@@ -20,18 +20,18 @@ from typing import Any
 
 from dask.sizeof import sizeof
 
-from dask_rig.store.saved import Saved
+from dask_rig.store.placeholder import Placeholder
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Cell(Saved):
+class LazyItem(Placeholder):
     """What a lazy container holds in place of a value, which lives as long as this does."""
 
     entry: Any
     lend: Callable[[], Any]
     host_form: Callable[[], Any]
 
-    def saved_form(self) -> Any:
+    def packed_form(self) -> Any:
         return self.host_form()
 
     def __sizeof__(self) -> int:
@@ -50,11 +50,11 @@ class Cell(Saved):
 
 
 # All that compiled code says of an item that it does not expect.
-Cell.__name__ = "value that is not loaded; pass its container through dask_rig.store.unwrap"
+LazyItem.__name__ = "value that is not loaded; pass its container through dask_rig.store.unwrap"
 
 
 def _loaded(item: Any) -> Any:
-    return item.lend() if type(item) is Cell else item
+    return item.lend() if type(item) is LazyItem else item
 
 
 def _comparing(compare: Callable[[Any, Any], Any]) -> Any:
@@ -165,7 +165,7 @@ _PLAIN = {lazy: plain for plain, lazy in _LAZY.items()}
 
 
 def _raw(container: Any) -> Any:
-    """A lazy container as a plain one, cells and all."""
+    """A lazy container as a plain one, lazy items and all."""
     plain: Any = _PLAIN.get(type(container))
     if plain is None:
         return container
@@ -177,8 +177,8 @@ def _items(container: Any) -> list[Any]:
 
 
 def contain(plain: Any) -> Any:
-    """The container itself, unless it has cells to hide."""
-    return _LAZY[type(plain)](plain) if Cell in map(type, _items(plain)) else plain
+    """The container itself, unless it has lazy items to hide."""
+    return _LAZY[type(plain)](plain) if LazyItem in map(type, _items(plain)) else plain
 
 
 def converter_to(plain: type) -> Callable[[Any], Any]:
@@ -255,12 +255,14 @@ class Skeleton:
         return map_nested(self.frame, fill)
 
 
-def split(value: Any, is_part: Callable[[Any], bool]) -> tuple[Skeleton, list[Any]]:
-    """Take a container's cells out of it, and the items that pass that test."""
+def split(
+    value: Any, is_part: Callable[[Any], bool] = lambda _: False
+) -> tuple[Skeleton, list[Any]]:
+    """Take a container's lazy items out of it, and any others that pass that test."""
     parts: dict[int, tuple[_Hole, Any]] = {}
 
     def take(item: Any) -> Any:
-        if type(item) is not Cell and not is_part(item):
+        if type(item) is not LazyItem and not is_part(item):
             return item
         return parts.setdefault(id(item), (_Hole(len(parts)), item))[0]
 

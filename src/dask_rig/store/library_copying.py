@@ -4,12 +4,14 @@ The pieces are those that `copying` makes, so a value may leave one vendor's GPU
 arrive on another's.
 """
 
+import functools
 from collections.abc import Sequence
 
 from dask_rig._upstream.distributed import host_array
 from dask_rig.store.adapters.base import Adapter, Span
 from dask_rig.store.copying import Piece, in_chunks
 from dask_rig.store.pinned import CHUNK
+from dask_rig.store.synchronization import captures
 
 
 def to_host(adapters: Sequence[Adapter], spans: Sequence[Span]) -> list[list[Piece]]:
@@ -44,4 +46,4 @@ def _chunks(span: Span) -> list[Span]:
 
 def _synchronize(adapters: Sequence[Adapter], spans: Sequence[Span]) -> None:
     for adapter, device in {(a, s.device) for a, s in zip(adapters, spans, strict=True) if s.size}:
-        adapter.synchronize(device)
+        captures.run_between(functools.partial(adapter.synchronize, device))

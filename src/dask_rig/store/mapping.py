@@ -21,14 +21,15 @@ from collections.abc import (
 from typing import Any, NamedTuple
 
 from dask_rig._upstream.distributed import SpilledSize
-from dask_rig.store import finding, serialization
+from dask_rig.machine import cuda_driver
+from dask_rig.store import serialization, traversal
+from dask_rig.store.accounting import Entry
 from dask_rig.store.disk import Disk, File
-from dask_rig.store.evicting import RETRY_SECONDS
-from dask_rig.store.fences import Fence
-from dask_rig.store.lazy import Cell, split
-from dask_rig.store.ledger import Entry
+from dask_rig.store.eviction import RETRY_SECONDS
+from dask_rig.store.lazy import LazyItem, Skeleton, split
 from dask_rig.store.limits import Limits
 from dask_rig.store.packing import Packed
+from dask_rig.store.synchronization import activity
 from dask_rig.store.tiers import Tiers
 
 logger = logging.getLogger("dask_rig.store")
@@ -62,21 +63,15 @@ class Sized:
         return self._form
 
 
-class _Record(NamedTuple):
-    entry: Entry
-    #: For a container under `jit_unspill`, the entry holds a Skeleton, and these fill its holes.
-    cells: list[Cell] | None = None
-
-
 class Measurement(NamedTuple):
     """It refers to no value, so that a result which is never stored is not kept alive."""
 
     value_id: int
-    whole: finding.Footprint
+    whole: traversal.Footprint
     #: By id, the items that are to spill one by one. None if the value stays in one piece.
-    parts: dict[int, finding.Footprint] | None = None
-    #: After the task that made it.
-    fence: Fence | None = None
+    parts: dict[int, traversal.Footprint] | None = None
+    #: Whether a task made it, and so may have kept it.
+    is_exposed: bool = False
 
 
 class Store(MutableMapping[Hashable, Any]):
@@ -100,40 +95,39 @@ class Store(MutableMapping[Hashable, Any]):
         #: Says whether the process as a whole still uses too much host memory.
         self.is_under_pressure: Callable[[], bool] = lambda: False
         self.jit_unspill = jit_unspill
-        self._records: dict[Hashable, _Record] = {}
+        self._entries: dict[Hashable, Entry] = {}
         self._measured: dict[Hashable, Measurement] = {}
         # SimpleQueue, because finalisers put to it, at any point in any thread.
-        self._chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._queued: set[Callable[[], object]] = set()
         self._thread: threading.Thread | None = None
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self._entries)
 
     def __iter__(self) -> Iterator[Hashable]:
-        return iter(list(self._records))
+        return iter(list(self._entries))
 
     def __contains__(self, key: object) -> bool:
-        return key in self._records
+        return key in self._entries
 
     def __setitem__(self, key: Hashable, value: Any) -> None:
-        record = self._record_of(key, value)
-        with self.tiers.ledger.lock:
-            replaced, self._records[key] = self._records.get(key), record
+        entry = self._entry_for(key, value)
+        with self.tiers.accounting.lock:
+            replaced, self._entries[key] = self._entries.get(key), entry
         if replaced is not None:
-            self._drop(replaced.entry)
+            self._drop(replaced)
         self.settle_soon()
 
     def __getitem__(self, key: Hashable) -> Any:
         if (ready := _substitutes.get()) and key in ready:
             return ready.pop(key)
-        entry, cells = self._records[key]
-        value = self.tiers.load(entry)
+        value = self.tiers.expose(self._entries[key])
         self.settle_soon()
-        return value if cells is None else value(cells)
+        return value
 
     def __delitem__(self, key: Hashable) -> None:
-        self._drop(self._records.pop(key).entry)
+        self._drop(self._entries.pop(key))
 
     def clear(self) -> None:
         for key in self:
@@ -141,43 +135,46 @@ class Store(MutableMapping[Hashable, Any]):
 
     def close(self) -> None:
         """Gives its thread a moment to finish, so that the folder can then be removed."""
-        self._chores.put(None)
+        self._jobs.put(None)
         if self._thread is not None:
             self._thread.join(_CLOSING_SECONDS)
 
-    def _record_of(self, key: Hashable, value: Any) -> _Record:
+    def _entry_for(self, key: Hashable, value: Any) -> Entry:
         value, size = (value.claim(), value.size) if type(value) is Sized else (value, None)
         measured = self._measured.pop(key, None)
         if type(value) in (File, Packed):
-            return _Record(self.tiers.add(key, value, size))
-        footprints: dict[int, finding.Footprint] = {}
+            return self.tiers.add(key, value, size)
+        footprints: dict[int, traversal.Footprint] = {}
         if type(value) is serialization.Bundle:
             skeleton, parts = value.assemble, value.parts
         else:
             if measured is None or measured.value_id != id(value):
                 measured = self.measure(value)
+                if measured.whole.adapters:
+                    activity.note_new_work()
             if measured.parts is None:
                 entry = self.tiers.add(key, value, size, measured.whole)
-                entry.fence = measured.fence
-                return _Record(entry)
+                entry.is_exposed = measured.is_exposed
+                return entry
             footprints = measured.parts
             skeleton, parts = split(value, lambda item: id(item) in footprints)
-        cells = [
+        items = [
             part
-            if type(part) is Cell
-            else self._cell(self.tiers.add(f"{key}[{n}]", part, None, footprints.get(id(part))))
+            if type(part) is LazyItem
+            else self._lazy(self.tiers.add(f"{key}[{n}]", part, None, footprints.get(id(part))))
             for n, part in enumerate(parts)
         ]
-        return _Record(self.tiers.add(key, skeleton), cells)
+        # The container itself is kept, so that what a task puts in it stays.
+        return self.tiers.add(key, skeleton(items), is_lazy=True)
 
-    def _cell(self, entry: Entry) -> Cell:
+    def _lazy(self, entry: Entry) -> LazyItem:
         """It takes over one of the entry's holds."""
         host_form = functools.partial(self.tiers.host_form, entry)
-        cell = Cell(entry, functools.partial(self._lend, entry), host_form)
+        item = LazyItem(entry, functools.partial(self._lend, entry), host_form)
         self._start_thread()
         let_go = functools.partial(self._drop, entry)
-        weakref.finalize(cell, self._chores.put, let_go).atexit = False
-        return cell
+        weakref.finalize(item, self._jobs.put, let_go).atexit = False
+        return item
 
     def _lend(self, entry: Entry) -> Any:
         value = self.tiers.lend(entry)
@@ -195,14 +192,14 @@ class Store(MutableMapping[Hashable, Any]):
 
     def measure(self, value: Any) -> Measurement:
         """It may run the value's own pickling code, so it is better done off the event loop."""
-        whole = finding.footprint(value)
+        whole = traversal.footprint(value)
         is_small = not whole.elsewhere and not self._is_worth_deferring(whole.device)
-        if not self.jit_unspill or whole.has_ties or is_small:
+        if not self.jit_unspill or whole.has_shared_parts or is_small:
             return Measurement(id(value), whole)
         parts = {}
 
         def is_part(item: Any) -> bool:
-            if item is not value and (own := finding.footprint(item)).adapters:
+            if item is not value and (own := traversal.footprint(item)).adapters:
                 parts[id(item)] = own
             return id(item) in parts
 
@@ -221,53 +218,51 @@ class Store(MutableMapping[Hashable, Any]):
         if len(self._measured) > _MEASUREMENTS_KEPT:
             del self._measured[next(iter(self._measured))]
 
-    def cells_for(self, keys: Iterable[Hashable]) -> dict[Hashable, Cell]:
+    def lazy_items_for(self, keys: Iterable[Hashable]) -> dict[Hashable, LazyItem]:
         """For those that are device values, to go in a task's lazy containers."""
-        records = ((key, *self._records[key]) for key in keys if key in self._records)
-        entries = {
-            key: entry for key, entry, cells in records if not cells and entry.is_device_value
-        }
+        entries = {k: e for k, e in self._present(keys) if e.is_device_value and not e.is_lazy}
         if not self._is_worth_deferring(sum(entry.size for entry in entries.values())):
             return {}
-        with self.tiers.ledger.lock:
+        with self.tiers.accounting.lock:
             for entry in entries.values():
                 entry.holders += 1
-        return {key: self._cell(entry) for key, entry in entries.items()}
+        return {key: self._lazy(entry) for key, entry in entries.items()}
 
     @contextlib.contextmanager
     def holding(self, keys: Iterable[Hashable]) -> Iterator[dict[Hashable, Entry]]:
         """Keep these values from being evicted. Gives those that have yet to be loaded."""
-        entries = dict(self._entries(keys))
+        entries = dict(self._present(keys))
         for entry in entries.values():
-            self.tiers.ledger.pin(entry)
+            self.tiers.accounting.pin(entry)
         try:
             yield {key: entry for key, entry in entries.items() if entry.footprint is None}
         finally:
             for entry in entries.values():
-                self.tiers.ledger.unpin(entry)
+                self.tiers.accounting.unpin(entry)
             self.settle_soon()
 
-    def _entries(self, keys: Iterable[Hashable]) -> Iterator[tuple[Hashable, Entry]]:
-        return ((key, found.entry) for key in keys if (found := self._records.get(key)))
+    def _present(self, keys: Iterable[Hashable]) -> Iterator[tuple[Hashable, Entry]]:
+        return ((key, entry) for key in keys if (entry := self._entries.get(key)))
 
     def device_sizes(self, keys: Iterable[Hashable]) -> dict[Hashable, int]:
         """Of those that are device values, in whichever tier."""
-        return {key: entry.size for key, entry in self._entries(keys) if entry.is_device_value}
+        return {key: entry.size for key, entry in self._present(keys) if entry.is_device_value}
 
     def spilled_among(self, keys: Iterable[Hashable]) -> list[Hashable]:
-        return [key for key, entry in self._entries(keys) if entry.footprint is None]
+        return [key for key, entry in self._present(keys) if entry.footprint is None]
 
-    def note_finished(self, keys: Iterable[Hashable], fence: Fence | None) -> None:
-        """The only task that was using these has returned."""
-        for _, entry in self._entries(keys):
-            entry.fence = fence if entry.is_on_device else None
+    def note_finished(self, keys: Iterable[Hashable]) -> None:
+        """A task that held these has ended. It may have replaced a container's lazy items."""
+        for _, entry in self._present(keys):
+            if entry.is_lazy:
+                self.tiers.measure_again(entry)
 
-    def only_on_device(self, key: Hashable, least: int, most_on_host: int) -> Any:
+    def only_on_device(self, key: Hashable, least: int, most_on_host: float) -> Any:
         """The live value, if it is in one piece and its parts are of such sizes. Else None."""
-        entry, cells = self._records[key]
-        with self.tiers.ledger.lock:
+        entry = self._entries[key]
+        with self.tiers.accounting.lock:
             live = entry.footprint
-            if cells or live is None or live.elsewhere:
+            if entry.is_lazy or live is None or live.elsewhere:
                 return None
             return entry.value if live.device >= least and live.host <= most_on_host else None
 
@@ -282,72 +277,93 @@ class Store(MutableMapping[Hashable, Any]):
 
     def error_for(self, key: Hashable) -> Exception | None:
         """Why a task cannot be given this value, if it is known to be gone."""
-        record = self._records.get(key)
-        value = record and record.entry.value
+        entry = self._entries.get(key)
+        value = entry and entry.value
         return value.error if type(value) is serialization.Unusable else None
 
     def is_plain(self, key: Hashable, device_is_plain: bool = False) -> bool:
         """Whether Dask can send it as it is, with no copy to wait for."""
-        entry, cells = self._records[key]
-        if cells is not None or entry.footprint is None:
+        entry = self._entries[key]
+        if entry.is_lazy or entry.footprint is None:
             return False
-        can_stay = device_is_plain and not entry.footprint.is_intricate
+        can_stay = device_is_plain and not entry.footprint.is_structured
         return all(can_stay and a.has_cuda_serializer for a in entry.footprint.adapters)
 
     def outgoing(self, key: Hashable) -> Any:
-        """The form to send. Nothing is brought back to the device for it."""
-        entry, cells = self._records[key]
-        if cells is None:
+        """The form to send, from whichever tier has it."""
+        if not (entry := self._entries[key]).is_lazy:
             return self.tiers.outgoing(entry)
-        parts = [self.tiers.host_form(cell.entry) for cell in cells]
-        return serialization.Bundle(self.tiers.load(entry), parts)
+        skeleton, parts = self._split(entry)
+        forms = [
+            part.host_form() if type(part) is LazyItem else serialization.pack_device_values(part)
+            for part in parts
+        ]
+        return serialization.Bundle(skeleton, forms)
 
-    def files_of(self, key: Hashable) -> tuple[list[File], Any] | None:
+    def _split(self, entry: Entry) -> tuple[Skeleton, list[Any]]:
+        """A lazy container's items, and any device values that a task has put beside them."""
+        with self.tiers.accounting.pinned(entry):
+            container = self.tiers.load(entry)
+            if not entry.is_on_device:
+                return split(container)
+            return split(container, lambda item: bool(traversal.device_values(item)))
+
+    def files_of(self, key: Hashable) -> tuple[list[File], Skeleton | None] | None:
         """If the value is on disk alone: its files, and the skeleton that they fill, if any."""
-        entry, cells = self._records[key]
-        entries = [entry] if cells is None else [cell.entry for cell in cells]
-        files = [each.file for each in entries if each.file and each.is_only_on_disk]
-        return (files, cells and self.tiers.load(entry)) if len(files) == len(entries) else None
+        entry = self._entries[key]
+        skeleton, entries = None, [entry]
+        if entry.is_lazy:
+            skeleton, parts = self._split(entry)
+            if any(type(part) is not LazyItem for part in parts):
+                return None
+            entries = [part.entry for part in parts]
+        files = [file for each in entries if (file := each.file) and not each.survivors]
+        return (files, skeleton) if files and len(files) == len(entries) else None
+
+    def _lazy_entries(self, entry: Entry) -> list[Entry]:
+        with self.tiers.accounting.lock:
+            container, items = entry.value, entry.lazy_items
+        return [item.entry for item in items or split(container)[1]] if entry.is_lazy else []
 
     def size_of(self, key: Hashable) -> int:
-        entry, cells = self._records[key]
-        return entry.size + sum(cell.entry.size for cell in cells or ())
+        entry = self._entries[key]
+        return entry.size + sum(each.size for each in self._lazy_entries(entry))
 
     def tier_of(self, key: Hashable) -> str:
         """ "device", "host" or "disk": the highest that holds any of the value."""
-        entry, cells = self._records[key]
-        entries = [entry] if cells is None else [cell.entry for cell in cells]
-        if any(each.is_on_device for each in entries):
+        entry = self._entries[key]
+        entries = self._lazy_entries(entry) or [entry]
+        if any(each.is_on_device for each in (entry, *entries)):
             return "device"
-        return "disk" if all(each.is_only_on_disk for each in entries) else "host"
+        return "disk" if all(each.file for each in entries) else "host"
 
     def usage(self) -> dict[str, int]:
-        """Bytes in each tier. A value that was brought back counts in more than one."""
-        ledger = self.tiers.ledger
-        with ledger.lock:
-            held = {"device": ledger.device, "host": ledger.host, "disk": ledger.disk}
+        """Bytes in each tier."""
+        accounting = self.tiers.accounting
+        with accounting.lock:
+            held = {"device": accounting.device, "host": accounting.host, "disk": accounting.disk}
         return {**held, "pinned": self.tiers.copier.pool.size}
 
     # What distributed looks for in a store that spills
 
     @property
     def fast(self) -> bool:
-        return bool(self.tiers.ledger.host_queue or self.tiers.copier.pool.idle_size)
+        return bool(self.tiers.accounting.host_queue or self.tiers.copier.pool.idle_size)
 
     @property
     def slow(self) -> Collection[Entry]:
-        return self.tiers.ledger.only_on_disk
+        return self.tiers.accounting.on_disk
 
     @property
     def spilled_total(self) -> SpilledSize:
         """Dask takes what is not "spilled" for host memory, so device bytes go here too."""
-        ledger = self.tiers.ledger
-        with ledger.lock:
-            return SpilledSize(max(0, ledger.total - ledger.host), ledger.disk)
+        accounting = self.tiers.accounting
+        with accounting.lock:
+            return SpilledSize(max(0, accounting.total - accounting.host), accounting.disk)
 
     @property
     def cumulative_metrics(self) -> dict[tuple[str, str], float]:
-        with self.tiers.ledger.lock:
+        with self.tiers.accounting.lock:
             return dict(self.tiers.traffic)
 
     def evict(self) -> int:
@@ -355,10 +371,10 @@ class Store(MutableMapping[Hashable, Any]):
         try:
             asyncio.get_running_loop()
         except RuntimeError:
-            before = self.tiers.ledger.host
+            before = self.tiers.accounting.host
             freed = self.tiers.copier.pool.shrink(before + self.tiers.copier.pool.size)
             moved = freed or self.tiers.evict_from_host()
-            return max(freed, before - self.tiers.ledger.host) if moved else -1
+            return max(freed, before - self.tiers.accounting.host) if moved else -1
         self._later(self._relieve_pressure)
         return -1
 
@@ -374,17 +390,18 @@ class Store(MutableMapping[Hashable, Any]):
 
     def _look_again(self) -> None:
         """A full disk may have room by now, and a task may have let go of what it borrowed."""
-        self.tiers.loans.close_returned(thorough=True)
+        self.tiers.borrowed.close_returned(thorough=True)
+        self.tiers.reclaim_survivors()
         self.settle_soon()
 
-    def _later(self, chore: Callable[[], object]) -> None:
+    def _later(self, job: Callable[[], object]) -> None:
         self._start_thread()
-        if chore not in self._queued:
-            self._queued.add(chore)
-            self._chores.put(chore)
+        if job not in self._queued:
+            self._queued.add(job)
+            self._jobs.put(job)
 
     def _start_thread(self) -> None:
-        with self.tiers.ledger.lock:
+        with self.tiers.accounting.lock:
             if self._thread is None:
                 self._thread = threading.Thread(
                     target=self._work, name="dask-rig-store", daemon=True
@@ -394,13 +411,14 @@ class Store(MutableMapping[Hashable, Any]):
     def _work(self) -> None:
         while True:
             try:
-                chore = self._chores.get(timeout=RETRY_SECONDS)
+                job = self._jobs.get(timeout=RETRY_SECONDS)
             except queue.Empty:
-                chore = self._look_again
-            if chore is None:
+                job = self._look_again
+            if job is None:
                 return
-            self._queued.discard(chore)
+            self._queued.discard(job)
+            cuda_driver.relax_capture_mode()
             try:
-                chore()
+                job()
             except Exception:
                 logger.exception("spilling failed; results stay where they are")

@@ -18,12 +18,13 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from dask_rig.machine import cuda_driver
 from dask_rig.store import library_copying
 from dask_rig.store.adapters.base import Adapter, Placed, Span, restore_attributes
 from dask_rig.store.adapters.registry import device_adapter, register_adapter
 from dask_rig.store.copying import Piece, ToDevice, ToHost
-from dask_rig.store.pinned import copies_through_driver, ensure_context
-from dask_rig.store.saved import Saved
+from dask_rig.store.placeholder import Placeholder
+from dask_rig.store.synchronization import activity
 
 # The widest element of any library. Merged views keep their alignment to this.
 _ALIGNMENT = 16
@@ -44,7 +45,7 @@ class _Part(NamedTuple):
     places: list[tuple[int, int, int]]
 
 
-class Blueprint(NamedTuple):
+class Structure(NamedTuple):
     """Unpickling this runs no code of the user's, or of a library."""
 
     skeleton: bytes
@@ -55,8 +56,8 @@ class Blueprint(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Packed(Saved):
-    blueprint: Blueprint
+class Packed(Placeholder):
+    structure: Structure
     #: The skeleton's own big buffers, such as those of NumPy arrays.
     buffers: list[memoryview]
     #: Each segment's bytes.
@@ -66,20 +67,20 @@ class Packed(Saved):
 
     def __sizeof__(self) -> int:
         views = [*self.buffers, *(piece.view for pieces in self.copies for piece in pieces)]
-        return len(self.blueprint.skeleton) + sum(view.nbytes for view in views)
+        return len(self.structure.skeleton) + sum(view.nbytes for view in views)
 
     @property
     def device_size(self) -> int:
-        return self.blueprint.carried + sum(segment.size for segment in self.blueprint.segments)
+        return self.structure.carried + sum(segment.size for segment in self.structure.segments)
 
-    def saved_form(self) -> "Packed":
+    def packed_form(self) -> "Packed":
         return self
 
 
 class _Rebuilder(NamedTuple):
     """A skeleton calls these methods, which pickle knows by their names alone."""
 
-    blueprint: Blueprint
+    structure: Structure
     #: Each segment's new memory.
     memory: list[Any]
     on_host: bool
@@ -90,8 +91,8 @@ class _Rebuilder(NamedTuple):
     def part(self, number: int, description: Any) -> Any:
         if (original := self.reused.get(self.first_part + number)) is not None:
             return original
-        adapter, places = self.blueprint.parts[self.first_part + number]
-        segments = self.blueprint.segments
+        adapter, places = self.structure.parts[self.first_part + number]
+        segments = self.structure.segments
         placed = [Placed(self.memory[n], segments[n].padding + at, size) for n, at, size in places]
         return (adapter.on_host if self.on_host else adapter.put_together)(description, placed)
 
@@ -99,7 +100,7 @@ class _Rebuilder(NamedTuple):
         number, state = numbered
         has_place = not self.on_host or hasattr(value, "__dict__")  # A NumPy array has none.
         if has_place and self.first_part + number not in self.reused:
-            self.blueprint.parts[self.first_part + number].adapter.set_state(value, state)
+            self.structure.parts[self.first_part + number].adapter.set_state(value, state)
 
     def load(self, skeleton: bytes, buffers: Sequence[Any], first_part: int = 0) -> Any:
         unpickler = _SkeletonUnpickler(io.BytesIO(skeleton), buffers=buffers)
@@ -146,7 +147,7 @@ class _SkeletonPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if adapter := device_adapter(obj):
             return self._take_apart(adapter, obj)
-        if issubclass(type(obj), Saved) and type(form := obj.saved_form()) is Packed:
+        if issubclass(type(obj), Placeholder) and type(form := obj.packed_form()) is Packed:
             return self._take_in(form)
         cls: Any = type(obj)
         is_default = cls not in self.dispatch_table and cls.__reduce_ex__ is object.__reduce_ex__
@@ -171,7 +172,7 @@ class _SkeletonPickler(cloudpickle.Pickler):  # type: ignore[misc]
         )
 
     def _take_in(self, packed: Packed) -> Any:
-        skeleton, parts, segments, carried = packed.blueprint
+        skeleton, parts, segments, carried = packed.structure
         first_part, first_segment = len(self.parts), len(self.segments)
         for adapter, places in parts:
             moved = [(first_segment + n, offset, size) for n, offset, size in places]
@@ -184,6 +185,7 @@ class _SkeletonPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _Rebuilder.load, (skeleton, buffers, first_part)
 
 
+@cuda_driver.relaxed_capture_mode()
 def pack(value: Any, copier: ToHost, keep_pinned: bool = True) -> Packed:
     file = io.BytesIO()
     pickler = _SkeletonPickler(file)
@@ -192,12 +194,12 @@ def pack(value: Any, copier: ToHost, keep_pinned: bool = True) -> Packed:
         sources, segments = _merge(pickler.spans, pickler.parts, len(pickler.segments))
         if not sources:
             copies = []
-        elif copies_through_driver():
+        elif cuda_driver.is_in_use():
             copies = copier.to_host(sources, keep_pinned)
         else:
             copies = library_copying.to_host([segment.adapter for segment in segments], sources)
         return Packed(
-            Blueprint(file.getvalue(), pickler.parts, pickler.segments + segments, pickler.carried),
+            Structure(file.getvalue(), pickler.parts, pickler.segments + segments, pickler.carried),
             [buffer.raw() for buffer in pickler.buffers],
             pickler.copies + copies,
             pickler.sources,
@@ -243,6 +245,7 @@ def _reusable(parts: list[_Part], survivors: Sequence[Callable[[], Any]]) -> dic
     return {n: alive[n] for n in alive if rebuilt.isdisjoint(at[0] for at in parts[n].places)}
 
 
+@cuda_driver.relaxed_capture_mode()
 def unpack(
     packed: Packed,
     copier: ToDevice,
@@ -250,8 +253,8 @@ def unpack(
     survivors: Sequence[Callable[[], Any]] = (),
 ) -> Any:
     """The value, on the device."""
-    ensure_context()
-    _, parts, segments, _ = packed.blueprint
+    cuda_driver.ensure_context()
+    _, parts, segments, _ = packed.structure
     for adapter in {part.adapter for part in parts}:
         register_adapter(adapter)  # It may have come from another process.
         # From the top: two threads that enter a package by different modules can deadlock.
@@ -259,31 +262,33 @@ def unpack(
     reused = _reusable(parts, survivors)
     spared = {at[0] for number in reused for at in parts[number].places}
     needed = {n: segment for n, segment in enumerate(segments) if n not in spared}
+    if needed:
+        activity.before_loading()
     buffers = {n: allocate(s.adapter, s.padding + s.size, s.device) for n, s in needed.items()}
     targets = [
         buffers[n]._replace(pointer=buffers[n].pointer + segment.padding, size=segment.size)
         for n, segment in needed.items()
     ]
     copies = [packed.copies[n] for n in needed]
-    if copies_through_driver():
+    if cuda_driver.is_in_use():
         copier.to_device(targets, copies)
     else:
         library_copying.to_device([s.adapter for s in needed.values()], targets, copies)
     memory = [buffers[n].owner if n in buffers else None for n in range(len(segments))]
-    rebuilder = _Rebuilder(packed.blueprint, memory, on_host=False, reused=reused)
-    return rebuilder.load(packed.blueprint.skeleton, packed.buffers)
+    rebuilder = _Rebuilder(packed.structure, memory, on_host=False, reused=reused)
+    return rebuilder.load(packed.structure.skeleton, packed.buffers)
 
 
 def joined(packed: Packed) -> tuple[Packed, list[bytearray]]:
     """Each segment in one buffer, after its padding, and the same value on those buffers."""
     memory, copies = [], []
-    for segment, pieces in zip(packed.blueprint.segments, packed.copies, strict=True):
+    for segment, pieces in zip(packed.structure.segments, packed.copies, strict=True):
         memory.append(bytearray().join([bytes(segment.padding), *(piece.view for piece in pieces)]))
         copies.append([Piece(memoryview(memory[-1])[segment.padding :])])
     return dataclasses.replace(packed, copies=copies), memory
 
 
 def unpack_on_host(packed: Packed, memory: list[bytearray] | None = None) -> Any:
-    """The value, with each adapter's host stand-ins for its device parts."""
-    rebuilder = _Rebuilder(packed.blueprint, memory or joined(packed)[1], on_host=True, reused={})
-    return rebuilder.load(packed.blueprint.skeleton, packed.buffers)
+    """The value, with each adapter's host equivalents for its device parts."""
+    rebuilder = _Rebuilder(packed.structure, memory or joined(packed)[1], on_host=True, reused={})
+    return rebuilder.load(packed.structure.skeleton, packed.buffers)

@@ -20,15 +20,17 @@ from distributed.protocol.serialize import (
 )
 from distributed.utils import ensure_memoryview
 
+from dask_rig._upstream import patches
 from dask_rig.errors import NoGpuError, RigError
+from dask_rig.machine import cuda_driver
 from dask_rig.store.adapters.base import Adapter, Span
 from dask_rig.store.adapters.registry import active_adapters
 from dask_rig.store.adapters.torch import teach_dask_sizes
 from dask_rig.store.copying import Copier, Piece
-from dask_rig.store.finding import search
 from dask_rig.store.packing import Allocate, Packed, pack, unpack, unpack_on_host
-from dask_rig.store.pinned import has_gpu
-from dask_rig.store.saved import Saved
+from dask_rig.store.placeholder import Placeholder
+from dask_rig.store.synchronization import activity
+from dask_rig.store.traversal import search
 
 _kept_packed: contextvars.ContextVar[list[bool] | None] = contextvars.ContextVar(
     "kept_packed", default=None
@@ -47,7 +49,7 @@ def staying_packed() -> Iterator[list[bool]]:
 
 
 @contextlib.contextmanager
-def landing_again() -> Iterator[bool]:
+def unpacking_again() -> Iterator[bool]:
     """For what may start tasks, which would inherit that. Gives whether any value did stay."""
     has_any, reset = bool(_kept_packed.get()), _kept_packed.set(None)
     try:
@@ -61,7 +63,7 @@ def _allocate_on_first_gpu(adapter: Adapter, size: int, device: int) -> Span:
 
 
 @dataclass
-class Landing:
+class _Process:
     """How device values come and go in this process. A worker's store fills this in."""
 
     copier: Copier = field(default_factory=Copier)
@@ -69,7 +71,17 @@ class Landing:
     is_worker: bool = False
 
 
-landing = Landing()
+process = landing = _Process()
+
+
+def set_up_worker(vendor: str | None) -> None:
+    cuda_driver.own_device.vendor, process.is_worker = vendor, True
+
+
+def set_up_rank(vendor: str | None, ordinal: int) -> None:
+    """Device values arrive on that device, whichever they left."""
+    cuda_driver.own_device.vendor, cuda_driver.own_device.ordinal = vendor, ordinal
+    process.allocate = lambda adapter, size, _: adapter.allocate(size, ordinal)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +95,8 @@ class Bundle:
         return sum(map(sys.getsizeof, [self.assemble, *self.parts]))
 
 
-class Unusable(Saved):
-    """Stands in for a value that a worker cannot have. Using it raises; passing it on works.
+class Unusable(Placeholder):
+    """A placeholder for a value that a worker cannot have. Using it raises; passing it on works.
 
     Raising on arrival instead would leave the task that needs it waiting for ever.
     """
@@ -95,7 +107,7 @@ class Unusable(Saved):
     def __sizeof__(self) -> int:
         return sys.getsizeof(self.packed)
 
-    def saved_form(self) -> Packed | None:
+    def packed_form(self) -> Packed | None:
         return self.packed
 
     def __reduce__(self) -> Any:
@@ -113,20 +125,20 @@ class Unusable(Saved):
 
 
 def _arrive_unusable(error: RigError, packed: Packed | None = None) -> Unusable:
-    if not landing.is_worker:
+    if not process.is_worker:
         raise error
     return Unusable(error, packed)
 
 
-def land(packed: Packed) -> Any:
-    """The value on this process's GPU, or a host stand-in if it has none."""
-    if has_gpu():
+def _unpack_here(packed: Packed) -> Any:
+    """The value on this process's GPU, or its host equivalent if it has none."""
+    if cuda_driver.has_gpu():
         with contextlib.suppress(ImportError):
-            return unpack(packed, landing.copier, landing.allocate)
-    return stand_in_for(packed)
+            return unpack(packed, process.copier, process.allocate)
+    return host_equivalent(packed)
 
 
-def stand_in_for(packed: Packed, memory: list[bytearray] | None = None) -> Any:
+def host_equivalent(packed: Packed, memory: list[bytearray] | None = None) -> Any:
     try:
         return unpack_on_host(packed, memory)
     except NoGpuError as error:
@@ -139,9 +151,17 @@ def stand_in_for(packed: Packed, memory: list[bytearray] | None = None) -> Any:
 
 def in_one_piece(arrived: Any) -> Any:
     """Dask sends some containers item by item, which leaves packed values inside them."""
-    if type(arrived) in (list, tuple, set, dict) and search(arrived).saved:
-        return pack(arrived, landing.copier, keep_pinned=False)
+    if type(arrived) in (list, tuple, set, dict) and search(arrived).placeholders:
+        return pack(arrived, process.copier, keep_pinned=False)
     return arrived
+
+
+def unpack_arrival(arrived: Any) -> Any:
+    """The value itself, given what came while `staying_packed`."""
+    if type(arrived) is Bundle:
+        return arrived.assemble(list(map(unpack_arrival, arrived.parts)))
+    form = in_one_piece(arrived)
+    return _unpack_here(form) if type(form) is Packed else form
 
 
 def _packed_frames(packed: Packed) -> tuple[dict[str, Any], list[Any]]:
@@ -150,7 +170,7 @@ def _packed_frames(packed: Packed) -> tuple[dict[str, Any], list[Any]]:
         "pieces": [len(pieces) for pieces in packed.copies],
     }
     views = [piece.view for pieces in packed.copies for piece in pieces]
-    return header, [cloudpickle.dumps(packed.blueprint), *packed.buffers, *views]
+    return header, [cloudpickle.dumps(packed.structure), *packed.buffers, *views]
 
 
 def _packed_from(header: dict[str, Any], frames: Sequence[Any]) -> Packed:
@@ -166,7 +186,7 @@ def _packed_from(header: dict[str, Any], frames: Sequence[Any]) -> Packed:
 def _load_packed(header: dict[str, Any], frames: Sequence[Any]) -> Any:
     packed = _packed_from(header, frames)
     if (arrivals := _kept_packed.get()) is None:
-        return land(packed)
+        return _unpack_here(packed)
     arrivals.append(True)
     return packed
 
@@ -192,12 +212,19 @@ def _needs_packing(value: Any) -> bool:
     if type(value) in (Packed, Bundle) or not active_adapters():
         return False
     found = search(value)
-    return bool(found.on_device or found.saved)
+    return bool(found.on_device or found.placeholders)
+
+
+def pack_device_values(value: Any) -> Any:
+    """A form on the host that Dask can send, if it holds device memory. Else the value itself."""
+    if not _needs_packing(value):
+        return value
+    activity.note_new_work()  # It may be a running task's own.
+    return pack(value, process.copier, keep_pinned=False)
 
 
 def _dumps(value: Any, context: Any = None) -> Any:
-    if _needs_packing(value):
-        value = pack(value, landing.copier, keep_pinned=False)
+    value = pack_device_values(value)
     try:
         return dask_dumps(value, context)
     except (TypeError, RuntimeError):
@@ -214,6 +241,7 @@ def _load_dask_cupy_support() -> None:
 
 
 def install() -> None:
+    patches.apply(patches.DEVICE_SERIALIZATION)
     register_serialization_family("dask", _dumps, dask_loads)
     for cls, dumps, loads in [
         (Packed, _packed_frames, _load_packed),

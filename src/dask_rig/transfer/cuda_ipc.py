@@ -1,7 +1,7 @@
 """From one GPU to another within a host, with no copy on the host.
 
 A handle is slow to open, and managed or pooled memory has none. So each receiver exports one
-window of its own GPU's memory. The sender fills it on request, and the receiver empties it.
+buffer of its own GPU's memory. The sender fills it on request, and the receiver empties it.
 """
 
 import contextlib
@@ -15,18 +15,20 @@ import cloudpickle
 import psutil
 
 from dask_rig.errors import DriverError
+from dask_rig.machine import cuda_driver
 from dask_rig.options import Options
 from dask_rig.store import Store, pinned
 from dask_rig.store.adapters.base import Span
 from dask_rig.store.copying import Piece
 from dask_rig.store.packing import Packed, pack, unpack
+from dask_rig.store.synchronization import wait_for_all_streams
 from dask_rig.transfer import peer_memory
+from dask_rig.transfer.ipc_buffers import IpcBuffer, PeerBuffers, copy_on_device
 from dask_rig.transfer.route import Peer, Route, RouteRefusedError
-from dask_rig.transfer.windows import OpenedWindows, Window, copy_on_device
 
 _LEAST_BYTES = _MOST_HOST_BYTES = 2**20
 _LEASE_SECONDS, _TURN_SECONDS = 60.0, 10.0
-_WINDOW_BYTES, _WINDOW_SHARE = 64 * 2**20, 1 / 64
+_BUFFER_BYTES, _BUFFER_SHARE = 64 * 2**20, 1 / 64
 _PATTERN_BYTES = 4096
 
 
@@ -47,25 +49,26 @@ class _LeavingInPlace:
 
 
 class _Pulling(NamedTuple):
-    """A copier for `unpack`, which has the sender fill the window as often as it takes."""
+    """A copier for `unpack`, which has the sender fill the buffer as often as it takes."""
 
-    window: Window
+    buffer: IpcBuffer
     peer: Peer
     lease: str
 
     def to_device(self, spans: Sequence[Span], copies: Sequence[Sequence[Piece]]) -> None:
-        pinned.synchronize()  # An allocator may have recycled memory that is still in use.
-        for pieces in _windowfuls([span.size for span in spans], self.window.size):
-            self.peer.ask({"lease": self.lease, "window": self.window.handle, "pieces": pieces})
+        # An allocator may have recycled memory that is still in use.
+        wait_for_all_streams(cuda_driver.own_device.ordinal)
+        for pieces in _batches([span.size for span in spans], self.buffer.size):
+            self.peer.ask({"lease": self.lease, "buffer": self.buffer.handle, "pieces": pieces})
             moves = [
-                (spans[number].pointer + start, self.window.pointer + at, size)
+                (spans[number].pointer + start, self.buffer.pointer + at, size)
                 for number, start, at, size in pieces
             ]
             copy_on_device(moves)
 
 
-def _windowfuls(sizes: Sequence[int], room: int) -> Iterator[list[tuple[int, int, int, int]]]:
-    """Each piece is a span's number, where it starts there and in the window, and its size."""
+def _batches(sizes: Sequence[int], room: int) -> Iterator[list[tuple[int, int, int, int]]]:
+    """Each piece is a span's number, where it starts there and in the buffer, and its size."""
     pieces, used = [], 0
     for number, whole in enumerate(sizes):
         start = 0
@@ -85,21 +88,22 @@ class CudaIpc(Route):
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         self._leases: dict[str, _Lease] = {}
-        self._opened = OpenedWindows()
+        self._opened = PeerBuffers()
         self._receiving = threading.Lock()
-        self._window: Window | None = None
+        self._buffer: IpcBuffer | None = None
         self._checked: set[str] = set()
-        #: A sender that did not answer, and so may yet write to the window.
+        #: A sender that did not answer, and so may yet write to the buffer.
         self._unanswered: psutil.Process | None = None
 
     @classmethod
     def is_wanted(cls, options: Options) -> bool:
-        return options.cuda_ipc and pinned.home.vendor == "nvidia" and not options.uses_ucx
+        return (
+            options.cuda_ipc and cuda_driver.own_device.vendor == "nvidia" and not options.uses_ucx
+        )
 
-    def terms(self) -> Any:
+    def handshake(self) -> Any:
         with contextlib.suppress(DriverError):
-            ordinals = range(pinned.call("cuDeviceGetCount"))
-            seen = [bytes(pinned.call("cuDeviceGetUuid", ordinal).bytes) for ordinal in ordinals]
+            seen = list(map(cuda_driver.uuid_of, range(cuda_driver.call("cuDeviceGetCount"))))
             return {"host": peer_memory.neighbourhood(), "gpus": seen}
         return None
 
@@ -122,12 +126,12 @@ class CudaIpc(Route):
                 return None
             try:
                 packed = pack(value, left := _LeavingInPlace())
-                pinned.synchronize()
+                wait_for_all_streams(cuda_driver.own_device.ordinal)
             except Exception:  # The host's route will say what is wrong.
                 return None
             if not left.spans or len(left.spans) != len(packed.copies):
                 return None
-            if any(span.device != pinned.home.ordinal for span in left.spans):
+            if any(span.device != cuda_driver.own_device.ordinal for span in left.spans):
                 return None
             lease = os.urandom(8).hex()
             expiry = threading.Timer(_LEASE_SECONDS, self.serve, [{"lease": lease}])
@@ -136,21 +140,22 @@ class CudaIpc(Route):
             self._leases[lease] = _Lease(left.spans, holding.pop_all())
             expiry.start()
         buffers = [bytes(view) if view.readonly else bytearray(view) for view in packed.buffers]
-        form = cloudpickle.dumps((packed.blueprint, buffers))
+        form = cloudpickle.dumps((packed.structure, buffers))
         return {"lease": lease, "pid": os.getpid(), "form": form}
 
+    @cuda_driver.relaxed_capture_mode()
     def serve(self, request: dict[str, Any]) -> None:
-        """Fill a window with a pattern or with pieces of a value, or else end a lease."""
+        """Fill a buffer with a pattern or with pieces of a value, or else end a lease."""
         with self._opened.lock:
             if "pattern" in request:
-                self._opened.write(request["window"], request["pattern"])
+                self._opened.write(request["buffer"], request["pattern"])
             elif "pieces" in request:
-                spans, window = (
+                spans, buffer = (
                     self._leases[request["lease"]].spans,
-                    self._opened[request["window"]],
+                    self._opened[request["buffer"]],
                 )
                 copy_on_device(
-                    (window + at, spans[number].pointer + start, size)
+                    (buffer + at, spans[number].pointer + start, size)
                     for number, start, at, size in request["pieces"]
                 )
             elif lease := self._leases.pop(request["lease"], None):
@@ -161,7 +166,7 @@ class CudaIpc(Route):
     def receive(self, ticket: dict[str, Any], peer: Peer) -> Any:
         if not self._receiving.acquire(timeout=_TURN_SECONDS):
             peer.ask({"lease": ticket["lease"]})
-            raise TimeoutError("the window is in use")
+            raise TimeoutError("the buffer is in use")
         try:
             return self._receive(ticket, peer)
         except OSError:
@@ -179,29 +184,29 @@ class CudaIpc(Route):
 
     def _receive(self, ticket: dict[str, Any], peer: Peer) -> Any:
         if self._unanswered is not None and self._unanswered.is_running():
-            raise OSError("a sender that did not answer may still write to the window")
+            raise OSError("a sender that did not answer may still write to the buffer")
         self._unanswered, tiers = None, self.store.tiers
-        window = self._window_for(peer)
-        blueprint, buffers = pickle.loads(ticket["form"])
+        buffer = self._buffer_for(peer)
+        structure, buffers = pickle.loads(ticket["form"])
         packed = Packed(
-            blueprint, [memoryview(each) for each in buffers], [[] for _ in blueprint.segments]
+            structure, [memoryview(each) for each in buffers], [[] for _ in structure.segments]
         )
         if not tiers.has_room_for(packed.device_size):
             raise OSError("there is no room for it on the device")
-        return unpack(packed, _Pulling(window, peer, ticket["lease"]), tiers.allocate)
+        return unpack(packed, _Pulling(buffer, peer, ticket["lease"]), tiers.allocate)
 
-    def _window_for(self, peer: Peer) -> Window:
+    def _buffer_for(self, peer: Peer) -> IpcBuffer:
         """Each new peer must first write a known pattern there, as it would a value."""
         try:
-            if self._window is None:
-                size = int(min(_WINDOW_BYTES, self.store.tiers.limits.share * _WINDOW_SHARE))
-                self._window = Window(max(pinned.GRAIN, size - size % pinned.GRAIN))
+            if self._buffer is None:
+                size = int(min(_BUFFER_BYTES, self.store.tiers.limits.share * _BUFFER_SHARE))
+                self._buffer = IpcBuffer(max(pinned.GRAIN, size - size % pinned.GRAIN))
             if peer.address not in self._checked:
                 pattern = os.urandom(_PATTERN_BYTES)
-                peer.ask({"window": self._window.handle, "pattern": pattern})
-                if self._window.read(len(pattern)) != pattern:
+                peer.ask({"buffer": self._buffer.handle, "pattern": pattern})
+                if self._buffer.read(len(pattern)) != pattern:
                     raise DriverError("a test pattern did not arrive")
                 self._checked.add(peer.address)
         except DriverError as error:
             raise RouteRefusedError(str(error)) from None
-        return self._window
+        return self._buffer

@@ -11,6 +11,7 @@ from distributed import Worker
 from dask_rig._upstream import distributed as upstream
 from dask_rig._upstream.worker_protocol import warning_event
 from dask_rig.errors import LostValueError
+from dask_rig.machine import cuda_driver
 from dask_rig.store import Store
 from dask_rig.store.serialization import Unusable
 
@@ -27,7 +28,11 @@ class Endpoint:
         self._movers = ThreadPoolExecutor(upstream.thread_count(worker) + 2, "dask-rig-move")
 
     async def off_loop(self, function: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._movers, function, *args)
+        def relaxed() -> T:
+            cuda_driver.relax_capture_mode()
+            return function(*args)
+
+        return await asyncio.get_running_loop().run_in_executor(self._movers, relaxed)
 
     def forget(self, key: Any, error: Exception) -> None:
         """Have it computed again if it was computed here; else fail whatever needs it.

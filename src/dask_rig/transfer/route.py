@@ -1,4 +1,4 @@
-"""The seam: a way for a value to get from one worker's store to another's."""
+"""A route: a way for a value to get from one worker's store to another's."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, NamedTuple
@@ -18,10 +18,10 @@ class RouteRefusedError(OSError):
 
 
 class Route:
-    """To add one, subclass this in a file of its own, and list it in `transfers.ROUTES`.
+    """To add one, subclass this in a file of its own, and list it in `gpu_transfers.ROUTES`.
 
-    Two workers exchange their `terms` once, and use the routes that they agree on. A value
-    that none of those takes goes over the network. From `terms` on, the methods are
+    Two workers exchange their `handshake` once, and use the routes that they agree on. A value
+    that none of those takes goes over the network. From `handshake` on, the methods are
     called off the event loop.
     """
 
@@ -44,7 +44,7 @@ class Route:
         """For a fetch of that many bytes."""
         return True
 
-    def terms(self) -> Any:
+    def handshake(self) -> Any:
         """What a peer must know of this end, as plain data."""
         return True
 

@@ -18,7 +18,7 @@ from distributed.utils import ensure_memoryview
 from dask_rig._upstream import connections as upstream
 from dask_rig._upstream.distributed import host_array, safe_sizeof
 from dask_rig.store.adapters.base import address_of
-from dask_rig.transfer import peer_memory, segments, traffic
+from dask_rig.transfer import broadcasts, peer_memory, segments, traffic
 
 logger = logging.getLogger("dask_rig")
 
@@ -47,7 +47,7 @@ def only_count() -> None:
     upstream.intercept(dict, upstream.write, _read)
 
 
-def is_neighbour(comm: Any) -> bool:
+def _is_neighbour(comm: Any) -> bool:
     ours, theirs = comm.local_info.get(_GREETING), comm.remote_info.get(_GREETING)
     return bool(ours and theirs and ours[0] == theirs[0] and theirs[2] not in _unable)
 
@@ -58,11 +58,15 @@ def _greeting() -> dict[str, Any]:
 
 
 async def _write(comm: Any, message: Any, *how: Any, **details: Any) -> int:
-    if is_neighbour(comm) and _data_size(message) >= _LEAST_BYTES:
+    if _is_neighbour(comm) and _data_size(message) >= _LEAST_BYTES:
         frames = list(
             map(ensure_memoryview, await upstream.frames_of(comm, message, *how, **details))
         )
-        if await _offer(comm, frames):
+        # Only a worker's values are asked for by key.
+        keys = message["data"] if "op" not in message and upstream.has_workers() else ()
+        peer = comm.remote_info[_GREETING][2]
+        regions = await broadcasts.regions_for(frames, keys if type(keys) is dict else (), peer)
+        if await _offer(comm, frames, regions):
             return sum(frame.nbytes for frame in frames)
     return await upstream.write(comm, message, *how, **details)
 
@@ -71,7 +75,7 @@ def _data_size(message: Any) -> int:
     return int(safe_sizeof(message["data"])) if upstream.is_awaited_data(message) else 0
 
 
-async def _offer(comm: Any, frames: list[memoryview]) -> bool:
+async def _offer(comm: Any, frames: list[memoryview], regions: dict[int, segments.Region]) -> bool:
     """The peer reads the token last. If it is still there, so were the frames."""
     token = bytearray(name := os.urandom(16))
     # Then it is between a client and a scheduler, which only passes data on.
@@ -81,7 +85,7 @@ async def _offer(comm: Any, frames: list[memoryview]) -> bool:
         "token": name,
         "addresses": [address_of(frame) for frame in (*frames, memoryview(token))],
         "sizes": [frame.nbytes for frame in frames],
-        "places": [(place := segments.place_of(frame)) and tuple(place) for frame in frames],
+        "places": [tuple(regions[n].place) if n in regions else None for n in range(len(frames))],
     }
     try:
         await upstream.write(comm, {_OFFER: offer})

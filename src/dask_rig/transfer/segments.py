@@ -20,6 +20,7 @@ from dask_rig.store.adapters.base import address_of
 # Each takes a descriptor.
 _MOST_SEGMENTS = 64
 _POPULATE_READ = 22
+_COMPARED_BYTES = 2**18
 _IS_PRESENT_OR_SWAPPED, _IS_THE_FILES = 3 << 62, 1 << 61
 
 
@@ -61,6 +62,27 @@ class Segment:
         return memoryview(memory).cast("B")
 
 
+class Region(NamedTuple):
+    """Some of a segment, which stays open as long as this is kept."""
+
+    segment: Segment
+    offset: int
+
+    @property
+    def place(self) -> Place:
+        return Place(self.segment.descriptor, self.segment.inode, self.offset)
+
+    def equals(self, frame: memoryview) -> bool:
+        """It is read, not mapped, so that this process is not charged for it."""
+        buffer = bytearray(_COMPARED_BYTES)
+        for start in range(0, frame.nbytes, _COMPARED_BYTES):
+            part = frame[start : start + _COMPARED_BYTES]
+            os.preadv(self.segment.descriptor, [buffer], self.offset + start)
+            if not buffer.startswith(part):
+                return False
+        return True
+
+
 _open: weakref.WeakSet[Segment] = weakref.WeakSet()
 #: By address, each mapping's segment, offset and size.
 _mapped: dict[int, tuple[Segment, int, int]] = {}
@@ -71,8 +93,8 @@ def _unmap(address: int, size: int) -> None:
     _libc().munmap(address, size)
 
 
-def share(frames: Sequence[memoryview]) -> list[memoryview]:
-    """The same bytes, mapped from one new segment."""
+def share(frames: Sequence[memoryview]) -> list[Region]:
+    """The same bytes, in one new segment."""
     import fcntl
 
     segment = Segment(os.memfd_create("dask-rig", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
@@ -85,10 +107,10 @@ def share(frames: Sequence[memoryview]) -> list[memoryview]:
         end += done + -done % mmap.PAGESIZE
     seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
     fcntl.fcntl(segment.descriptor, fcntl.F_ADD_SEALS, seals)
-    return [segment.map(at, frame.nbytes) for at, frame in zip(offsets, frames, strict=True)]
+    return [Region(segment, offset) for offset in offsets]
 
 
-def place_of(frame: memoryview) -> Place | None:
+def region_of(frame: memoryview) -> Region | None:
     """If it is one whole mapping, and nobody in this process has written to it."""
     if not _mapped or (found := _mapped.get(address := address_of(frame))) is None:
         return None
@@ -99,7 +121,7 @@ def place_of(frame: memoryview) -> Place | None:
         pages = numpy.frombuffer(entries, numpy.uint64)
         is_own = (pages & _IS_PRESENT_OR_SWAPPED != 0) & (pages & _IS_THE_FILES == 0)
         if size == frame.nbytes and len(pages) == count and not is_own.any():
-            return Place(segment.descriptor, segment.inode, offset)
+            return Region(segment, offset)
     return None
 
 

@@ -31,7 +31,7 @@ class SharedFiles(Route):
 
     def receive(self, ticket: dict[str, Any], peer: Peer) -> File | Bundle:
         tiers, theirs = self.store.tiers, [File(*file) for file in ticket["files"]]
-        if tiers.ledger.disk + sum(file.size for file in theirs) > tiers.limits.disk:
+        if tiers.accounting.disk + sum(file.size for file in theirs) > tiers.limits.disk:
             raise OSError("max-spill leaves no room for them")
         with contextlib.ExitStack() as undo:
             files = []

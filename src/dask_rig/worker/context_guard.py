@@ -6,14 +6,15 @@ from typing import Any
 
 from dask_rig._upstream import distributed as upstream
 from dask_rig.errors import DriverError
-from dask_rig.machine import nvidia
-from dask_rig.worker.blame import Blame
+from dask_rig.machine import cuda_driver, nvidia
+from dask_rig.store.synchronization import activity
 from dask_rig.worker.context import CudaContext
+from dask_rig.worker.fault_attribution import FaultTracker
 
 IDLE_CHECK_SECONDS = 1.0
 # A suspect runs alone, unless that keeps it or the others waiting for longer than this.
 _TURN_SECONDS = 10.0
-_FINDING = "run it with CUDA_LAUNCH_BLOCKING=1 or under compute-sanitizer to find the kernel"
+_ADVICE = "run it with CUDA_LAUNCH_BLOCKING=1 or under compute-sanitizer to find the kernel"
 
 Outcome = dict[str, Any]
 
@@ -22,19 +23,19 @@ class ContextGuard:
     def __init__(
         self,
         context: CudaContext,
-        blame: Blame,
+        faults: FaultTracker,
         on_broken: Callable[[str, dict[str, int]], Container[str]],
     ) -> None:
         """`on_broken` gets the error's name and the new suspects, and may block for a moment.
 
         It returns the tasks that are known to be free to run on another worker.
         """
-        self._context, self._blame, self._on_broken = context, blame, on_broken
+        self._context, self._faults, self._on_broken = context, faults, on_broken
         self._movable: Container[str] = ()
         self._turn = threading.Condition()
         self._running = self._suspects_in_line = 0
         self._error: str | None = None
-        self._culprit: str | None = None
+        self._cause: str | None = None
         self._stopped = threading.Event()
         threading.Thread(target=self._watch, name="dask-rig-context", daemon=True).start()
 
@@ -42,6 +43,7 @@ class ContextGuard:
         self._stopped.set()
 
     def _watch(self) -> None:
+        cuda_driver.relax_capture_mode()
         while not self._stopped.wait(IDLE_CHECK_SECONDS) and not self.is_broken():
             pass
 
@@ -50,33 +52,41 @@ class ContextGuard:
             if self._error is not None:
                 return True
             # Asked first, so that a kernel cannot fail between the two questions unseen.
-            has_settled = (
-                self._blame.has_unsettled and not self._running and self._context.is_idle()
-            )
+            has_settled = self._faults.has_unsettled and not self._running and self._is_idle()
             if error := self._context.fatal_error():
                 self._error = error
                 is_lost = nvidia.is_lost(self._context.gpu)
-                self._culprit, news = (None, {}) if is_lost else self._blame.judge()
-                self._movable = self._on_broken(error, news)
+                self._cause, counts = (None, {}) if is_lost else self._faults.attribute()
+                self._movable = self._on_broken(error, counts)
             elif has_settled:
-                self._blame.note_gpu_idle()
+                self._faults.note_gpu_idle()
             return error is not None
+
+    def _is_idle(self) -> bool:
+        # An actor or `client.run` may be capturing a graph, which this would invalidate.
+        with activity.exclusive() as is_alone:
+            return is_alone and self._context.is_idle()
+
+    def _synchronize(self) -> None:
+        with activity.exclusive() as is_alone:
+            if is_alone:
+                self._context.synchronize()
 
     def run(self, key: str, task: Callable[[], Outcome]) -> Outcome:
         """In the task's own thread."""
-        if self._blame.is_hopeless(key):
+        if self._faults.has_failed_too_often(key):
             text = (
-                f"task {key} had run on {self._blame.suspects[key]} workers whose CUDA contexts "
-                f"then broke, so it is not run again; {_FINDING}"
+                f"task {key} had run on {self._faults.suspects[key]} workers whose CUDA contexts "
+                f"then broke, so it is not run again; {_ADVICE}"
             )
             return upstream.failed_outcome(DriverError(text))
-        is_suspect = key in self._blame.suspects
+        is_suspect = key in self._faults.suspects
         if not self._begin(key, is_suspect):
             return upstream.rescheduled_outcome()
         try:
             outcome = task()
             if is_suspect:
-                self._context.synchronize()
+                self._synchronize()
         finally:
             with self._turn:
                 self._running -= 1
@@ -85,13 +95,13 @@ class ContextGuard:
                 is_broken = self.is_broken()
         if not is_broken:
             return outcome
-        if key != self._culprit:
+        if key != self._cause:
             return upstream.rescheduled_outcome()
         if upstream.error_in(outcome) is not None:
             return outcome
-        if key in self._movable and not self._blame.has_done_it_before(key):
+        if key in self._movable and not self._faults.has_failed_before(key):
             return upstream.rescheduled_outcome()  # The fault may have been the card's.
-        text = f"task {key} broke its worker's CUDA context ({self._error}); {_FINDING}"
+        text = f"task {key} broke its worker's CUDA context ({self._error}); {_ADVICE}"
         return upstream.failed_outcome(DriverError(text))
 
     def _begin(self, key: str, is_suspect: bool) -> bool:
@@ -99,7 +109,7 @@ class ContextGuard:
             if is_suspect:
                 self._suspects_in_line += 1
                 if self._turn.wait_for(lambda: not self._running, _TURN_SECONDS):
-                    self._context.synchronize()
+                    self._synchronize()
             elif self._suspects_in_line:
                 self._turn.wait_for(lambda: not self._suspects_in_line, _TURN_SECONDS)
             if self.is_broken():
@@ -107,5 +117,5 @@ class ContextGuard:
                 self._turn.notify_all()
                 return False
             self._running += 1
-            self._blame.note_start(key)
+            self._faults.note_start(key)
             return True

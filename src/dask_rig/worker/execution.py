@@ -2,21 +2,21 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 from dask_rig._upstream import distributed as upstream
 from dask_rig.errors import DriverError, LostValueError
 from dask_rig.options import Options
-from dask_rig.store import Store, card, lazy
-from dask_rig.store.fences import fence_now
-from dask_rig.store.ledger import Entry
+from dask_rig.store import Store, device_usage, lazy
+from dask_rig.store.accounting import Entry
 from dask_rig.store.mapping import Measurement
 from dask_rig.store.out_of_memory import is_out_of_memory, size_refused
+from dask_rig.store.synchronization import activity
 from dask_rig.transfer.endpoint import Endpoint
 from dask_rig.worker import allocators, failures
 from dask_rig.worker.current import here
-from dask_rig.worker.look_ahead import LookAhead
+from dask_rig.worker.prefetch import Prefetcher
 from dask_rig.worker.tasks import observer
 
 logger = logging.getLogger("dask_rig.store")
@@ -31,32 +31,42 @@ Execute = Callable[[], Awaitable[Any]]
 class _Run:
     """One run of a task, as seen from its thread."""
 
-    def __init__(self, store: Store, marks_its_end: bool) -> None:
-        self._store, self._marks_its_end = store, marks_its_end
+    def __init__(self, store: Store, inputs: Collection[Any]) -> None:
+        self._store, self._inputs = store, inputs
+        self.has_ended = False
         self.measured: Measurement | None = None
         self.error: BaseException | None = None
         #: What it asked for at once, if that is more than the worker's share.
-        self.hopeless_request: int | None = None
+        self.oversized_request: int | None = None
 
     def starting(self) -> None:
-        self._store.tiers.pop_hopeless_request()
-        card.clear_caches_for_others()
+        self._store.tiers.pop_oversized_request()
+        device_usage.clear_caches_for_others()
+
+    def _end(self) -> None:
+        self.has_ended = True
+        self._store.tiers.borrowed.close_own()
+        self._store.note_finished(self._inputs)
 
     def returned(self, result: Any) -> None:
-        self._store.tiers.loans.close_own()
+        self._end()
         self.measured = self._store.measure(result)
         tiers = self._store.tiers
-        if self._marks_its_end and (tiers.ledger.device or self.measured.whole.adapters):
-            self.measured = self.measured._replace(fence=fence_now())
-        tiers.card.measure(tiers.ledger.device + tiers.ledger.unheld(self.measured.whole))
+        tiers.device_usage.measure(
+            tiers.accounting.device + tiers.accounting.unheld(self.measured.whole)
+        )
         allocators.flush_rmm_logs()
 
     def raised(self, error: BaseException) -> None:
         self.error = error
-        self._store.tiers.loans.close_own()
-        size = size_refused(error) or self._store.tiers.pop_hopeless_request()
-        if size and is_out_of_memory(error) and not self._store.tiers.card.could_ever_hold(size):
-            self.hopeless_request = size
+        self._end()
+        size = size_refused(error) or self._store.tiers.pop_oversized_request()
+        if (
+            size
+            and is_out_of_memory(error)
+            and not self._store.tiers.device_usage.could_ever_hold(size)
+        ):
+            self.oversized_request = size
 
 
 class Execution:
@@ -66,7 +76,7 @@ class Execution:
         self._result_sizes: dict[str, int] = {}
         # With more threads, one task's copies already overlap another's kernels.
         self._overlaps = options.overlap_copies and upstream.thread_count(self._worker) == 1
-        self._ahead = LookAhead(endpoint, lambda task: self._result_sizes.get(task.prefix, 0))
+        self._prefetcher = Prefetcher(endpoint, lambda task: self._result_sizes.get(task.prefix, 0))
 
     @property
     def _may_overlap(self) -> bool:
@@ -85,13 +95,13 @@ class Execution:
         # Its result will probably be like the last of its kind, so make room beforehand.
         kind = task.prefix if task else ""
         expected = self._result_sizes.get(kind, 0)
-        cells = {}
+        lazy_items = {}
         if task and inputs and self._options.jit_unspill:
             contained = upstream.defer_contained_inputs(
                 task.run_spec, lazy.contain, lazy.converter_to
             )
-            cells = self._store.cells_for(contained)
-        with self._store.holding(each for each in inputs if each not in cells) as spilled:
+            lazy_items = self._store.lazy_items_for(contained)
+        with self._store.holding(each for each in inputs if each not in lazy_items) as spilled:
             if spilled or not self._store.tiers.has_room_for(expected):
                 started = time.time()
                 lost, error = await self._endpoint.off_loop(self._bring_back, spilled, expected)
@@ -102,21 +112,23 @@ class Execution:
                     task.startstops.append(span)
             for gone in filter(None, map(self._store.error_for, inputs)):
                 raise LostValueError(str(gone))
-            if self._may_overlap and not cells:
+            if self._may_overlap and not lazy_items:
                 reloaded = sum(entry.size for entry in spilled.values() if entry.is_device_value)
-                await self._ahead.begin(inputs, expected, reloaded)
-            event, run = await self._attempt(key, execute, cells, self._options.retry_on_oom)
-            if run.measured and not cells and self._may_overlap:
-                self._store.note_finished(inputs, run.measured.fence)
+                await self._prefetcher.begin(inputs, expected, reloaded)
+            event, run = await self._attempt(
+                key, execute, inputs, lazy_items, self._options.retry_on_oom
+            )
+            if not run.has_ended:  # A coroutine, which ran on the event loop.
+                activity.note_new_work()
         if upstream.is_success(event):
             measured = run.measured or await self._endpoint.off_loop(
                 self._store.measure, event.value
             )
-            self._store.expect(key, measured)
+            self._store.expect(key, measured._replace(is_exposed=True))
             if (found := measured.whole).total != found.host:
                 event.nbytes = found.total
             if found.adapters or expected:
-                fresh = self._store.tiers.ledger.unheld(found)
+                fresh = self._store.tiers.accounting.unheld(found)
                 self._result_sizes[kind] = max(fresh, int(expected * _FADING))
         return event
 
@@ -142,7 +154,7 @@ class Execution:
             self._endpoint.forget(lost[0], error)
         elif is_out_of_memory(error):
             holders = await self._endpoint.off_loop(
-                failures.empty_the_card, self._store, here().gpus[0]
+                failures.empty_device, self._store, here().gpus[0]
             )
             error = failures.explained(error, holders, failures.ADVICE_FOR_INPUTS)
         elif isinstance(error, DriverError) and await self._endpoint.off_loop(
@@ -156,12 +168,17 @@ class Execution:
         )
 
     async def _attempt(
-        self, key: Any, execute: Execute, cells: Mapping[Any, lazy.Cell], may_retry: bool
+        self,
+        key: Any,
+        execute: Execute,
+        inputs: Collection[Any],
+        lazy_items: Mapping[Any, lazy.LazyItem],
+        may_retry: bool,
     ) -> tuple[Any, _Run]:
-        run = _Run(self._store, self._may_overlap)
+        run = _Run(self._store, inputs)
         reset = observer.set(run)
         try:
-            with self._store.substituting(cells):
+            with self._store.substituting(lazy_items):
                 event = await execute()
         finally:
             observer.reset(reset)
@@ -171,13 +188,13 @@ class Execution:
         failures.release_frames(error)
         if not is_out_of_memory(error):
             return event, run
-        size, gpu = run.hopeless_request, here().gpus[0]
-        holders = await self._endpoint.off_loop(failures.empty_the_card, self._store, gpu, not size)
+        size, gpu = run.oversized_request, here().gpus[0]
+        holders = await self._endpoint.off_loop(failures.empty_device, self._store, gpu, not size)
         if size:
             advice = failures.advice_for_request(size)
         elif may_retry and upstream.task_of(self._worker, key).state != "cancelled":
             logger.warning("%s; running %s again now that results have spilled", holders, key)
-            return await self._attempt(key, execute, cells, may_retry=False)
+            return await self._attempt(key, execute, inputs, lazy_items, may_retry=False)
         else:
             advice = failures.advice_for_task(self._options.retry_on_oom)
         return upstream.failure_event(

@@ -20,7 +20,7 @@ def release_frames(error: BaseException) -> None:
         traceback.clear_frames(link.__traceback__)
 
 
-def empty_the_card(store: Store, gpu: Gpu, spill: bool = True) -> str:
+def empty_device(store: Store, gpu: Gpu, spill: bool = True) -> str:
     """Free what the task left, and spill all that can be. Returns what held the card before."""
     gc.collect()
     holders = _holders(store, gpu)

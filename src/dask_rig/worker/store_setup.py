@@ -9,11 +9,13 @@ from dask.utils import parse_bytes
 
 from dask_rig._upstream.distributed import get_compression_settings
 from dask_rig.import_hooks import when_imported
+from dask_rig.machine import cuda_driver
 from dask_rig.options import Options
 from dask_rig.planning import Slot
-from dask_rig.store import Adapter, Store, lazy, pinned, serialization
+from dask_rig.store import Adapter, Store, lazy, serialization
 from dask_rig.store.adapters.registry import for_each_adapter, release_caches
 from dask_rig.store.limits import Limits
+from dask_rig.store.synchronization import activity, captures
 
 
 def store_argument(slot: Slot, options: Options) -> tuple[type[Store], dict[str, Any]]:
@@ -39,18 +41,21 @@ def store_argument(slot: Slot, options: Options) -> tuple[type[Store], dict[str,
 
 def connect_store(store: Store) -> None:
     """Have arriving values, and the libraries' failed allocations, make room through it."""
-    serialization.landing.copier, serialization.landing.allocate = (
-        store.tiers.copier,
-        store.tiers.allocate,
-    )
+    serialization.process.copier = store.tiers.copier
+    serialization.process.allocate = store.tiers.allocate
+    activity.devices = range(store.tiers.limits.gpus)
 
     if store.jit_unspill:
         when_imported("jax", lazy.as_pytrees_in_jax)
         when_imported("torch", lazy.as_pytrees_in_torch)
 
     def hook(adapter: Adapter) -> None:
+        when_imported(adapter.package, lambda: _watch_captures(adapter))
         # A library that cannot copy for itself is CUDA's alone, and its hook would call that.
-        if pinned.home.vendor == "amd" and type(adapter).copy_to_host is Adapter.copy_to_host:
+        if (
+            cuda_driver.own_device.vendor == "amd"
+            and type(adapter).copy_to_host is Adapter.copy_to_host
+        ):
             return
         if adapter.can_hook_allocator:
             when_imported(adapter.package, lambda: adapter.hook_allocator(store.tiers.make_room))
@@ -59,3 +64,8 @@ def connect_store(store: Store) -> None:
             when_imported(adapter.package, release_caches)
 
     for_each_adapter(hook)
+
+
+def _watch_captures(adapter: Adapter) -> None:
+    if methods := adapter.capture_methods():
+        captures.watch(*methods)

@@ -10,9 +10,12 @@ from typing import Any, Protocol
 from distributed import Worker
 
 from dask_rig._upstream import distributed as upstream
+from dask_rig._upstream import patches
 from dask_rig._upstream.distributed import DaskThreadPoolExecutor
 from dask_rig.process.shared_page import SharedPage
+from dask_rig.store.synchronization import activity
 from dask_rig.worker.context_guard import ContextGuard
+from dask_rig.worker.worker_class import take_task_key
 
 
 class Observer(Protocol):
@@ -55,12 +58,12 @@ class TaskGuard:
         submit = executor.submit
 
         def guarded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            key = upstream.key_run_by(function)
+            key = take_task_key()
             for wake in wakers if key is not None else ():
                 wake()
             return submit(self._call, key, observer.get(), partial(function, *args, **kwargs))
 
-        vars(executor)["submit"] = guarded
+        patches.apply(patches.TASK_EXECUTORS, executor, submit=lambda _: guarded)
 
     def _call(self, key: Any, watcher: Observer | None, call: Callable[[], Any]) -> Any:
         """`key` is None for an actor's method."""
@@ -70,7 +73,8 @@ class TaskGuard:
         try:
             if key is None:
                 self.is_broken()  # Gives the thread its context.
-                return call()
+                with activity.user_code():
+                    return call()
             return self._run_task(key, watcher, call)
         except (SystemExit, KeyboardInterrupt):
             is_fatal = key is not None  # It ends the worker, which should be seen to die busy.
@@ -83,7 +87,8 @@ class TaskGuard:
         def watched() -> Any:
             if watcher is not None:
                 watcher.starting()
-            return call()
+            with activity.user_code():
+                return call()
 
         outcome = watched() if self._context is None else self._context.run(str(key), watched)
         if watcher is not None:
@@ -104,5 +109,5 @@ def _rest_profiler_while_idle(worker: Worker) -> Callable[[], None]:
     def sample_or_rest() -> Any:
         return sample() if upstream.is_running_tasks(worker) else timer.stop()
 
-    timer.callback = sample_or_rest
+    patches.apply(patches.IDLE_PROFILER, timer, callback=lambda _: sample_or_rest)
     return lambda: None if timer.is_running() else timer.start()

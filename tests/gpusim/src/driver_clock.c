@@ -65,6 +65,8 @@ API Result gpusimKernel(int milliseconds, Handle *stream)
     Lane lane;
     ENTER(milliseconds >= 0);
     TRY(stream_lane(stream, &lane));
-    lane_works(lane, COMPUTE, milliseconds / 1e3);
+    TRY(capture_check_lane(lane));
+    if (!capture_is_active(lane))
+        lane_works(lane, COMPUTE, milliseconds / 1e3);
     return OK;
 }

@@ -17,14 +17,14 @@ from support.simulator import MiB
 from support.stores import after_disk, ask, moves, spill_to_disk, tiers
 
 from dask_rig.store import unwrap
-from dask_rig.store.lazy import Cell, contain
+from dask_rig.store.lazy import LazyItem, contain
 
 CARD = pytest.mark.sim("one", "--memory", "128MiB", "--context-memory", "1MiB")
 Pair = collections.namedtuple("Pair", "left right")
 
 
 def cell(value):
-    return Cell(None, lambda: value, lambda: None)
+    return LazyItem(None, lambda: value, lambda: None)
 
 
 def and_then(change):
@@ -150,7 +150,7 @@ def test_arguments_are_real_and_lists_of_them_lazy():
         sums = on(client, "gpu0", look, arrays[1], arrays, named={"k": (arrays[2],)})
         assert sums == (30 * MiB, 66 * 30 * MiB)
         del arrays
-        wait_until(lambda: ask(client, "gpu0", lambda store: store.tiers.ledger.total) == 0)
+        wait_until(lambda: ask(client, "gpu0", lambda store: store.tiers.accounting.total) == 0)
 
 
 @pytest.mark.sim("two")
@@ -181,7 +181,7 @@ def test_a_write_is_kept_when_another_holder_of_the_memory_lets_go(make_store):
     held.copy_to_device(numpy.full(MiB, 9, "u1"))
     assert total("numba", store["list"][0]) == 9 * MiB
     del held
-    store.tiers.loans.close_own()
+    store.tiers.borrowed.close_own()
     assert store.tiers.spill_from_device() and total("numba", store["list"][0]) == 9 * MiB
 
 

@@ -38,7 +38,7 @@ def is_full_of(vector, byte):
 
 
 @SMALL_CARD
-def test_values_sink_in_order_of_use_and_are_copied_out_once(make_store):
+def test_values_sink_in_order_of_use_and_have_one_form(make_store):
     store = make_store(device=20 * MiB, host=45 * MiB, pinned=32 * MiB)
     for n in range(4):
         store[n] = Vector.full(8 * MiB, n)
@@ -50,7 +50,8 @@ def test_values_sink_in_order_of_use_and_are_copied_out_once(make_store):
 
     for n in [*range(4)] * 3:
         assert is_full_of(store[n], n)
-    assert moves(store, "device-to-host") == 4
+    assert tiers(store) == {0: "host", 1: "host", 2: "device", 3: "device"}
+    assert store.usage()["host"] == pytest.approx(16 * MiB, abs=9999)
 
     for n in range(4, 12):
         store[n] = Vector.full(8 * MiB, n)
@@ -115,7 +116,7 @@ def test_a_task_with_many_inputs_does_not_search_past_them(make_store):
     store = make_store(device=0)
     store.update({n: Vector.full(1, 0) for n in range(50)})
     with store.holding(range(1, 50)):
-        assert list(store.tiers.ledger.device_queue) in ([], [store._records[0].entry])
+        assert list(store.tiers.accounting.device_queue) in ([], [store._entries[0]])
         assert [key for key, tier in tiers(store).items() if tier == "host"] == [0]
 
 
@@ -245,7 +246,7 @@ def test_the_torch_adapter_on_host_tensors(make_store):
     }
     store["all"] = (model, tensors)
     assert tiers(store) == {"all": "disk"}
-    on_host = unpack_on_host(store.tiers.host_form(store._records["all"].entry))
+    on_host = unpack_on_host(store.tiers.host_form(store._entries["all"]))
     for own_model, own_tensors in (store["all"], on_host):
         for name, tensor in tensors.items():
             back = own_tensors[name]
@@ -343,5 +344,5 @@ def test_garbage_makes_way_for_each_of_a_run_of_equal_allocations(make_store, mo
 @SMALL_CARD
 @pytest.mark.parametrize(("seed", "jit_unspill"), [(1, False), (2, True)])
 def test_it_behaves_as_a_dict_under_faults_and_threads(make_store, monkeypatch, seed, jit_unspill):
-    monkeypatch.setattr("dask_rig.store.evicting.RETRY_SECONDS", 0.001)
+    monkeypatch.setattr("dask_rig.store.eviction.RETRY_SECONDS", 0.001)
     check_against_a_dict(make_store, LIBRARIES["vector"], seed, jit_unspill)

@@ -70,7 +70,7 @@ class Adapter(abc.ABC):
         """The value again, with one part for each of its spans."""
 
     def on_host(self, description: Any, parts: Sequence[Placed]) -> Any:
-        """A stand-in for a process with no GPU. The buffers are bytearrays."""
+        """A host equivalent, for a process with no GPU. The buffers are bytearrays."""
         raise NoGpuError(
             f"a {self.package or type(self).__name__} value arrived in a process that has no "
             "GPU; convert it to a host value on the worker first, or keep its tasks on GPU "
@@ -120,6 +120,10 @@ class Adapter(abc.ABC):
     @property
     def can_hook_allocator(self) -> bool:
         return type(self).hook_allocator is not Adapter.hook_allocator
+
+    def capture_methods(self) -> tuple[type, str, str] | None:
+        """A class, and the names of its methods that begin and end the capture of a CUDA graph."""
+        return None
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         """For errors whose names and texts do not already say so."""

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from dask_rig.machine import cuda_driver
 from dask_rig.store.adapters.base import (
     Adapter,
     Holdings,
@@ -16,6 +18,7 @@ from dask_rig.store.adapters.base import (
     is_named,
     restore_attributes,
 )
+from dask_rig.store.synchronization import side_stream
 
 # Of CUDA's runtime, and of HIP's.
 _NO_MEMORY = 2
@@ -25,6 +28,22 @@ _users_pools: set[Any] = set()
 
 def _layout(array: Any) -> Layout:
     return Layout(array.shape, array.strides, array.itemsize, array.dtype)
+
+
+def _gathered(array: Any) -> Any:
+    import cupy
+
+    if not cuda_driver.is_in_use():
+        array.device.synchronize()
+        return cupy.ndarray.copy(array)
+    with side_stream(array.device.id) as handle:
+        if hasattr(cupy.cuda.Stream, "from_external"):  # From CuPy 14.
+            ours = types.SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+            stream = cupy.cuda.Stream.from_external(ours)
+        else:
+            stream = cupy.cuda.ExternalStream(handle)
+        with stream:
+            return cupy.ndarray.copy(array)
 
 
 class _Hooked:
@@ -95,8 +114,7 @@ class CupyAdapter(Adapter):
         if _layout(value).is_scattered:
             # It takes memory and a kernel. Without them, the gaps are saved too.
             with contextlib.suppress(Exception), value.device:
-                value.device.synchronize()
-                value = cupy.ndarray.copy(value)
+                value = _gathered(value)
         layout = _layout(value)
         return (layout, subclass), [layout.span(value.data.ptr, value, value.device.id)]
 
@@ -139,6 +157,11 @@ class CupyAdapter(Adapter):
         import cupy
 
         cupy.cuda.Device(device).synchronize()
+
+    def capture_methods(self) -> tuple[type, str, str]:
+        import cupy
+
+        return cupy.cuda.stream._BaseStream, "begin_capture", "end_capture"
 
     def holdings(self) -> Holdings:
         pools = _pools()

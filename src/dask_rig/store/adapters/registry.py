@@ -5,12 +5,14 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from dask_rig.machine.cuda_driver import relaxed_capture_mode
 from dask_rig.store.adapters.base import Adapter
 from dask_rig.store.adapters.cupy import CupyAdapter
 from dask_rig.store.adapters.jax import JaxAdapter
 from dask_rig.store.adapters.numba import NumbaAdapter
 from dask_rig.store.adapters.rapids import CudfAdapter, RmmAdapter
 from dask_rig.store.adapters.torch import TorchAdapter
+from dask_rig.store.synchronization import captures
 
 logger = logging.getLogger("dask_rig.store")
 
@@ -47,11 +49,15 @@ def active_adapters() -> list[Adapter]:
 
 
 def release_caches(adapters: Iterable[Adapter] | None = None) -> None:
-    for adapter in active_adapters() if adapters is None else adapters:
-        try:
-            adapter.release_cache()
-        except Exception:
-            logger.debug("could not release the cache of %s", adapter.package, exc_info=True)
+    """Not during a capture, whose graph may have been given cached memory."""
+    if not (chosen := active_adapters() if adapters is None else list(adapters)):
+        return
+    with captures.excluded() as is_clear, relaxed_capture_mode():
+        for adapter in chosen if is_clear else ():
+            try:
+                adapter.release_cache()
+            except Exception:
+                logger.debug("could not release the cache of %s", adapter.package, exc_info=True)
 
 
 @functools.lru_cache(maxsize=4096)

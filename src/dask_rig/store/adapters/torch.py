@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from dask.sizeof import sizeof
 
+from dask_rig.machine import cuda_driver
 from dask_rig.store.adapters.base import (
     Adapter,
     Holdings,
@@ -16,6 +17,7 @@ from dask_rig.store.adapters.base import (
     is_named,
     restore_attributes,
 )
+from dask_rig.store.synchronization import side_stream
 
 _BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
 #: The methods that give a sparse tensor's dense parts.
@@ -165,6 +167,12 @@ class TorchAdapter(Adapter):
         if _layout(tensor).is_scattered:
             # It takes memory and a kernel. Without them, the gaps are saved too.
             with contextlib.suppress(RuntimeError):
+                if tensor.is_cuda and cuda_driver.is_in_use():
+                    with (
+                        side_stream(tensor.device.index) as handle,
+                        torch.cuda.stream(torch.cuda.ExternalStream(handle, tensor.device)),
+                    ):
+                        return tensor.contiguous()
                 if tensor.is_cuda:
                     torch.cuda.synchronize(tensor.device)
                 return tensor.contiguous()
@@ -235,6 +243,11 @@ class TorchAdapter(Adapter):
         import torch
 
         getattr(torch, self.device_type).synchronize(device)
+
+    def capture_methods(self) -> tuple[type, str, str]:
+        import torch
+
+        return torch.cuda.CUDAGraph, "capture_begin", "capture_end"
 
     def holdings(self) -> Holdings:
         import torch

@@ -3,9 +3,9 @@
 import logging
 import math
 
+from dask_rig.machine.cuda_driver import device_memory, free_device_memory
 from dask_rig.store.adapters.base import Adapter, Holdings
 from dask_rig.store.adapters.registry import active_adapters, release_caches
-from dask_rig.store.pinned import device_memory, free_device_memory
 
 logger = logging.getLogger("dask_rig.store")
 
@@ -25,7 +25,7 @@ def _holdings() -> dict[Adapter, Holdings]:
     return found
 
 
-class Card:
+class DeviceUsage:
     """Asking the libraries can block, so the event loop reads `room` as it last stood."""
 
     def __init__(self, limit: float, share: float) -> None:
@@ -62,10 +62,10 @@ class Card:
 def clear_caches_for_others() -> None:
     """Before a task: a library that cannot ask for room must not find it in another's cache."""
     active = active_adapters()
-    helpless = {adapter for adapter in active if not adapter.can_hook_allocator}
-    if len(active) < 2 or not helpless:
+    unhooked = {adapter for adapter in active if not adapter.can_hook_allocator}
+    if len(active) < 2 or not unhooked:
         return
     for adapter, held in _holdings().items():
         cache = held.reserved - held.used
-        if cache > 0 and helpless - {adapter} and cache > _HARMLESS_CACHE * free_device_memory():
+        if cache > 0 and unhooked - {adapter} and cache > _HARMLESS_CACHE * free_device_memory():
             release_caches([adapter])

@@ -1,21 +1,22 @@
 """Values that a task has taken out of a lazy container.
 
-One stays on the device while the task still refers to it, or to a view of it. Evicting it
+One stays on the device while the task still refers to it, or to a view of it. Evictor it
 would free nothing, and would lose whatever the task then wrote to it.
 """
 
 import threading
 
-from dask_rig.store.finding import count_references
-from dask_rig.store.ledger import Entry, Ledger
+from dask_rig.store.accounting import Accounting, Entry
+from dask_rig.store.synchronization import activity
+from dask_rig.store.traversal import count_references
 
-# Loans are looked over when they have grown by this much, so that the cost stays linear.
+# They are looked over when their number has grown by this much, so that the cost stays linear.
 _GROWTH = 1.125
 
 
-class Loans:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+class BorrowedValues:
+    def __init__(self, accounting: Accounting) -> None:
+        self._accounting = accounting
         #: For each borrower, how many references the value had before it was lent.
         self._baselines: dict[tuple[Entry, threading.Thread], int] = {}
         self._still_out = 0
@@ -24,11 +25,11 @@ class Loans:
 
     def open(self, entry: Entry) -> None:
         """For a live entry that the caller has pinned, and whose value it does not yet refer to."""
-        if (loan := (entry, threading.current_thread())) not in self._baselines:
+        if (use := (entry, threading.current_thread())) not in self._baselines:
             # If another holder let go, the count would say that the borrower had.
-            can_count = entry.pins == 1 and not self._ledger.is_shared(entry)
-            self._baselines[loan] = count_references(entry.value) if can_count else -1
-            self._ledger.pin(entry)
+            can_count = entry.pins == 1 and not self._accounting.is_shared(entry)
+            self._baselines[use] = count_references(entry.value) if can_count else -1
+            self._accounting.pin(entry)
 
     def close_returned(self, thorough: bool = False) -> None:
         with self.lock:
@@ -49,4 +50,5 @@ class Loans:
 
     def _close(self, entry: Entry, borrower: threading.Thread) -> None:
         del self._baselines[entry, borrower]
-        self._ledger.unpin(entry)
+        activity.note_new_work()
+        self._accounting.unpin(entry)

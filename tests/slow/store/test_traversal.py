@@ -19,7 +19,7 @@ from support.simulator import MiB, used_memory
 from support.stores import after_disk, spill_to_disk
 
 from dask_rig.store import register_adapter
-from dask_rig.store.finding import footprint
+from dask_rig.store.traversal import footprint
 
 pytestmark = pytest.mark.sim("one", "--context-memory", "1MiB")
 

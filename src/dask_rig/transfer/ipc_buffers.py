@@ -2,56 +2,51 @@
 
 import contextlib
 import ctypes
-import functools
 import threading
 from collections.abc import Iterable
-from typing import Any
 
 from dask_rig.errors import DriverError
-from dask_rig.store.pinned import call, home, on_device
+from dask_rig.machine.cuda_driver import IpcHandle, call, on_device, own_device, stream_for
+from dask_rig.store.adapters.base import address_of
 
-_HANDLE_BYTES, _WITH_PEER_ACCESS, _NON_BLOCKING = 64, 1, 1
-# An open window stays taken even if its owner has died.
+_WITH_PEER_ACCESS = 1
+# An open buffer stays taken even if its owner has died.
 _IDLE_SECONDS = 10.0
-
-
-@functools.cache
-def _stream() -> Any:
-    return call("cuStreamCreate", _NON_BLOCKING)
 
 
 def copy_on_device(moves: Iterable[tuple[int, int, int]]) -> None:
     """Each is a target, a source and a size. They are done when this returns."""
-    with on_device(home.ordinal):
+    stream = stream_for("ipc", own_device.ordinal)
+    with on_device():
         try:
             for move in moves:
-                call("cuMemcpyDtoDAsync", *move, _stream())
+                call("cuMemcpyAsync", *move, stream)
         finally:
-            call("cuStreamSynchronize", _stream())
+            call("cuStreamSynchronize", stream)
 
 
-class Window:
+class IpcBuffer:
     """It is never freed, since a peer may have it open."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        with on_device(home.ordinal):
+        with on_device():
             self.pointer = int(call("cuMemAlloc", size))
             try:
-                handle = call("cuIpcGetMemHandle", self.pointer)
+                call("cuIpcGetMemHandle", ctypes.byref(handle := IpcHandle()), self.pointer)
             except DriverError:
                 call("cuMemFree", self.pointer)
                 raise
-        self.handle = ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
+        self.handle = bytes(handle)
 
     def read(self, size: int) -> bytearray:
-        with on_device(home.ordinal):
-            call("cuMemcpyDtoH", found := bytearray(size), self.pointer, size)
+        found = bytearray(size)
+        copy_on_device([(address_of(memoryview(found)), self.pointer, size)])
         return found
 
 
-class OpenedWindows:
-    """Other processes' windows, by their handles. Each is closed once it has not been asked for."""
+class PeerBuffers:
+    """Other processes' buffers, by their handles. Each is closed once it has not been asked for."""
 
     def __init__(self) -> None:
         self._opened: dict[bytes, tuple[int, threading.Timer]] = {}
@@ -71,11 +66,10 @@ class OpenedWindows:
 
     def write(self, handle: bytes, pattern: bytes) -> None:
         """By way of this GPU's own memory."""
-        with on_device(home.ordinal):
+        with on_device():
             own = int(call("cuMemAlloc", len(pattern)))
             try:
-                call("cuMemcpyHtoD", own, pattern, len(pattern))
-                call("cuCtxSynchronize")
+                copy_on_device([(own, address_of(memoryview(pattern)), len(pattern))])
                 copy_on_device([(self[handle], own, len(pattern))])
             finally:
                 call("cuMemFree", own)
@@ -84,14 +78,12 @@ class OpenedWindows:
         with self.lock, contextlib.suppress(DriverError):
             if handle in self._opened and self._opened[handle][1] is threading.current_thread():
                 pointer, _ = self._opened.pop(handle)
-                with on_device(home.ordinal):
+                with on_device():
                     call("cuIpcCloseMemHandle", pointer)
 
 
 def _open(handle: bytes) -> int:
-    from cuda.bindings import driver
-
-    theirs = driver.CUipcMemHandle()
-    ctypes.memmove(theirs.getPtr(), handle, _HANDLE_BYTES)
-    with on_device(home.ordinal):
-        return int(call("cuIpcOpenMemHandle", theirs, _WITH_PEER_ACCESS))
+    with on_device():
+        return int(
+            call("cuIpcOpenMemHandle", IpcHandle.from_buffer_copy(handle), _WITH_PEER_ACCESS)
+        )

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from dask_rig._upstream import distributed as upstream
 from dask_rig.background import Background
-from dask_rig.store.fences import fence_now
+from dask_rig.machine import cuda_driver
+from dask_rig.store.synchronization import DefaultStreamEvent
 from dask_rig.transfer.endpoint import Endpoint
 
 _TASKS = 2
@@ -22,7 +23,7 @@ class _Upcoming(NamedTuple):
     need: int
 
 
-class LookAhead:
+class Prefetcher:
     def __init__(self, endpoint: Endpoint, result_size: Callable[[Any], int]) -> None:
         self._endpoint, self._store, self._result_size = endpoint, endpoint.store, result_size
         self._background = Background("loading the next task's inputs")
@@ -37,7 +38,7 @@ class LookAhead:
         tiers = self._store.tiers
         if self._job is not None and not self._job.done():
             return
-        room = tiers.card.room - expected - sum(self._store.device_sizes(inputs).values())
+        room = tiers.device_usage.room - expected - sum(self._store.device_sizes(inputs).values())
         upcoming = self._that_fit(room, set(inputs))
         # With no task in sight, the next is likely to be like this one.
         need = sum(task.need for task in upcoming) if upcoming else reloaded * (reloaded <= room)
@@ -72,20 +73,21 @@ class LookAhead:
     ) -> None:
         """What goes wrong here is met again, and reported, when that task's own turn comes."""
         tiers, keys = self._store.tiers, [key for task in upcoming for key in task.inputs]
-        with contextlib.suppress(Exception), tiers.looking_ahead, self._store.holding(keys) as away:
+        with contextlib.suppress(Exception), tiers.prefetching, self._store.holding(keys) as away:
             first = [away[key] for task in upcoming[:1] for key in task.inputs if key in away]
             try:
                 # A caching allocator may give out memory that the task's kernels are using.
                 # Taken before it starts, that memory needs no wait for them.
                 reservations = tiers.reserve(first, keeping_free=expected)
-                fence = fence_now() if reservations else None
+                is_marked = reservations and cuda_driver.is_in_use()
+                allocated = DefaultStreamEvent(0) if is_marked else None
             finally:
                 release_task()
             # The link carries both directions at once.
-            spilling = self._spiller.submit(tiers.way_for(expected + need))
+            spilling = self._spiller.submit(tiers.evictions_for(expected + need))
             while reservations:
                 entry, buffers = reservations.pop()
-                tiers.load_into(entry, buffers, fence)
+                tiers.load_into(entry, buffers, allocated)
                 need -= sum(buffer.size for buffer in buffers)
                 del buffers
             spilling.result()

@@ -41,26 +41,26 @@ class _Unsent(NamedTuple):
     error: Exception
 
 
-class Transfers:
+class GpuTransfers:
     def __init__(self, endpoint: Endpoint, options: Options) -> None:
         self._endpoint, self._worker, self._store = endpoint, endpoint.worker, endpoint.store
         self._network = Network(self._store)
         self._routes = {cls.name: cls(self._store) for cls in ROUTES if cls.is_wanted(options)}
-        self._terms: dict[str, Any] | None = None
+        self._handshakes: dict[str, Any] | None = None
         #: The routes that each peer has agreed to, by its address.
         self.agreed: dict[str, list[Route]] = {}
         self._failing_since: dict[Any, float] = {}
         self._worker.handlers.update(
-            rig_routes=self._own_terms, rig_tickets=self._issue_tickets, rig_serve=self._serve
+            rig_routes=self._own_handshakes, rig_tickets=self._issue_tickets, rig_serve=self._serve
         )
 
     # Agreeing
 
-    async def _own_terms(self) -> dict[str, Any]:
-        if self._terms is None:
-            ask = lambda: {name: route.terms() for name, route in self._routes.items()}  # noqa: E731
-            self._terms = await self._endpoint.off_loop(ask)
-        return self._terms
+    async def _own_handshakes(self) -> dict[str, Any]:
+        if self._handshakes is None:
+            ask = lambda: {name: route.handshake() for name, route in self._routes.items()}  # noqa: E731
+            self._handshakes = await self._endpoint.off_loop(ask)
+        return self._handshakes
 
     async def _routes_to(self, peer: str | None, wanted: list[Route]) -> list[Route]:
         """Those of them that it agrees to. `peer` is None for a client."""
@@ -74,7 +74,7 @@ class Transfers:
                 return []
             except Exception:  # A worker of another kind.
                 theirs = {}
-            ours = await self._own_terms()
+            ours = await self._own_handshakes()
             shared = [name for name in ours if name in theirs]
             routes = [self._routes[name] for name in shared]
             self.agreed[peer] = [r for r in routes if r.agrees(ours[r.name], theirs[r.name])]
@@ -107,12 +107,12 @@ class Transfers:
 
     async def _may_pass(self, unsent: Mapping[Any, Exception]) -> bool:
         """Gives up each value that has failed for too long. Returns whether any is left."""
-        is_hopeless = await self._endpoint.off_loop(self._endpoint.is_broken)
+        is_broken = await self._endpoint.off_loop(self._endpoint.is_broken)
         self._failing_since = {k: at for k, at in self._failing_since.items() if k in self._store}
         now = time.monotonic()
         for key, error in unsent.items():
             is_late = now - self._failing_since.setdefault(key, now) > _SENDING_SECONDS
-            if is_hopeless or is_late or isinstance(error, LostValueError):
+            if is_broken or is_late or isinstance(error, LostValueError):
                 del self._failing_since[key]
                 self._endpoint.forget(key, error)
         return any(key in self._failing_since for key in unsent)
@@ -235,14 +235,9 @@ class Transfers:
         live = (key for key in data if type(data[key]) not in (Packed, serialization.Bundle))
         return {key: self._store.measure(data[key]) for key in live}
 
-    async def gather(self, gathering: Awaitable[Any]) -> Any:
-        """For a rebalance, which ends in `accept`."""
-        with serialization.staying_packed():
-            return await gathering
-
     def accept(self, data: dict[Any, Any], put: Callable[[dict[Any, Any]], Any]) -> Any:
         """Scattered or gathered values. `put` is Dask's own, which knows only their host size."""
-        with serialization.landing_again() as has_packed:
+        with serialization.unpacking_again() as has_packed:
             if has_packed:
                 data = {key: serialization.in_one_piece(value) for key, value in data.items()}
             reply = put(data)

@@ -12,20 +12,20 @@ from dask_rig.store.packing import Packed, joined
 from dask_rig.store.serialization import (
     Bundle,
     Unusable,
+    host_equivalent,
     in_one_piece,
-    stand_in_for,
     staying_packed,
 )
 
 
 @dataclass(frozen=True, eq=False)
-class Parked:
-    """A device value on a CPU worker: a stand-in for its tasks, and the form to pass on.
+class HostView:
+    """A device value on a CPU worker: a host equivalent for its tasks, and the form to pass on.
 
     The two share their memory.
     """
 
-    stand_in: Any
+    value: Any
     form: Packed | Bundle
 
     def __sizeof__(self) -> int:
@@ -35,32 +35,32 @@ class Parked:
         raise TypeError("it is saved as frames, so that no search looks inside it")
 
 
-def park(arrived: Any) -> Any:
+def host_view_of(arrived: Any) -> Any:
     """What a CPU worker stores, of what came while `staying_packed`."""
     form = in_one_piece(arrived)
     if type(form) is Bundle:
-        parts = list(map(park, form.parts))
-        stand_in = form.assemble([part.stand_in for part in parts])
-        return Parked(stand_in, Bundle(form.assemble, [part.form for part in parts]))
+        parts = list(map(host_view_of, form.parts))
+        value = form.assemble([part.value for part in parts])
+        return HostView(value, Bundle(form.assemble, [part.form for part in parts]))
     if type(form) is not Packed:
         return form
     form, memory = joined(form)
     try:
-        return Parked(stand_in_for(form, memory), form)
+        return HostView(host_equivalent(form, memory), form)
     except Exception as error:  # Its own unpickling code may need a GPU.
         text = f"a device value cannot be used on a worker with no GPU ({error!r})"
-        return Parked(Unusable(NoGpuError(f"{text}; keep its tasks on GPU workers"), form), form)
+        return HostView(Unusable(NoGpuError(f"{text}; keep its tasks on GPU workers"), form), form)
 
 
-def _parked_frames(parked: Parked) -> Any:
+def _frames_of(view: HostView) -> Any:
     """Only for its worker's own disk."""
-    return dask_dumps(parked.form)
+    return dask_dumps(view.form)
 
 
-def _load_parked(header: dict[str, Any], frames: Sequence[Any]) -> Any:
+def _load(header: dict[str, Any], frames: Sequence[Any]) -> Any:
     with staying_packed():
-        return park(dask_loads(header, frames))
+        return host_view_of(dask_loads(header, frames))
 
 
-dask_serialize.register(Parked, _parked_frames)
-dask_deserialize.register(Parked, _load_parked)
+dask_serialize.register(HostView, _frames_of)
+dask_deserialize.register(HostView, _load)

@@ -1,7 +1,7 @@
 """Where each value is, what each tier holds, and who is next to leave it. No I/O.
 
-A value has up to three forms: live, packed on the host, and in a file. Coming back
-keeps the lower forms, so leaving again costs nothing.
+A value has exactly one form: live, packed on the host, or in a file. No copy is kept when it
+is loaded, since nothing can tell whether a task has written to it.
 """
 
 import contextlib
@@ -9,44 +9,49 @@ import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from dask_rig.store.disk import File
-from dask_rig.store.fences import Fence
-from dask_rig.store.finding import Footprint
+from dask_rig.store.lazy import LazyItem
 from dask_rig.store.packing import Packed
+from dask_rig.store.survivors import Survivors
+from dask_rig.store.traversal import Footprint
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Entry:
-    __slots__ = (
-        *("footprint", "file", "is_dropped", "is_stuck", "label", "loading", "packed", "pins"),
-        *("fence", "holders", "passed_over_until", "size", "survivors", "value", "version"),
-    )
+    label: Any
+    #: What Dask takes it to weigh, without its lazy items.
+    size: int
+    value: Any = None
+    #: Set while the value is live.
+    footprint: Footprint | None = None
+    packed: Packed | None = None
+    file: File | None = None
+    #: Whether it is a container whose items are entries of their own.
+    is_lazy: bool = False
+    #: While such a container is not live: the items that fill its skeleton.
+    lazy_items: list[LazyItem] = field(default_factory=list)
+    survivors: Survivors | None = None
+    #: Whether the user's code has had the live value, and so may have kept it.
+    is_exposed: bool = False
+    pins: int = 0
+    #: Its key, and each lazy item that stands for it. It is dropped with the last.
+    holders: int = 1
+    #: Raised when a task may change it, which spoils a copy that is being made.
+    version: int = 0
+    is_dropped: bool = False
+    is_unpicklable: bool = False
+    passed_over_until: float = 0.0
+    loading: threading.Lock = field(default_factory=threading.Lock)
 
-    def __init__(self, label: Any, size: int) -> None:
-        self.label = label
-        #: What Dask takes it to weigh.
-        self.size = size
-        self.value: Any = None
-        #: Set while the value is live.
-        self.footprint: Footprint | None = None
-        self.packed: Packed | None = None
-        self.file: File | None = None
-        #: If its device values were shared when it was packed: a weak reference to each.
-        self.survivors: Sequence[Callable[[], Any]] = ()
-        #: Set while no work on the GPU since then can have touched it.
-        self.fence: Fence | None = None
-        self.pins = 0
-        #: Its key, and each cell that stands for it. It is dropped with the last.
-        self.holders = 1
-        #: Raised when a task may change it, which spoils a copy that is being made.
-        self.version = 0
-        self.is_dropped = False
-        #: Whether it has refused to be pickled, and so stays where it is.
-        self.is_stuck = False
-        self.passed_over_until = 0.0
-        self.loading = threading.Lock()
+    def become(self, form: Any, footprint: Footprint | None = None) -> None:
+        """Take that form in place of any other. A live value comes with its footprint."""
+        self.value, self.footprint = (form if footprint else None), footprint
+        self.packed = form if not footprint and type(form) is Packed else None
+        self.file = form if not footprint and type(form) is File else None
 
     @property
     def is_on_device(self) -> bool:
@@ -59,12 +64,8 @@ class Entry:
             self.is_on_device or self.packed is not None or bool(self.file and self.file.is_packed)
         )
 
-    @property
-    def is_only_on_disk(self) -> bool:
-        return self.footprint is None and self.packed is None
 
-
-class Ledger:
+class Accounting:
     """Entries change only inside `editing`. The lock is never held across a copy."""
 
     def __init__(self, unified: bool) -> None:
@@ -77,8 +78,9 @@ class Ledger:
         # Least recently used first. Pinned entries are left out, so none is ever searched past.
         self.device_queue: OrderedDict[Entry, None] = OrderedDict()
         self.host_queue: OrderedDict[Entry, None] = OrderedDict()
-        self.spare_files: OrderedDict[Entry, None] = OrderedDict()
-        self.only_on_disk: set[Entry] = set()
+        self.on_disk: set[Entry] = set()
+        #: Those whose survivors are held until nothing else refers to them.
+        self.holding_survivors: set[Entry] = set()
 
     @property
     def host(self) -> int:
@@ -143,22 +145,23 @@ class Ledger:
             self._host += sign * sys.getsizeof(entry.packed)
         if entry.file is not None:
             self.disk += sign * entry.file.size
-        if entry.file is not None or not entry.is_only_on_disk:
+        if entry.footprint or entry.packed or entry.file:
             self.total += sign * entry.size
 
     def _enqueue(self, entry: Entry) -> None:
         on_device = entry.is_on_device and not self._unified
         on_host = entry.packed is not None or (entry.footprint is not None and not on_device)
         for queue, belongs in [
-            (self.device_queue, on_device and not entry.is_stuck),
-            (self.host_queue, on_host and not entry.is_stuck),
-            (self.spare_files, entry.file is not None and not entry.is_only_on_disk),
+            (self.device_queue, on_device and not entry.is_unpicklable),
+            (self.host_queue, on_host and not entry.is_unpicklable),
         ]:
             if belongs and not entry.pins:
                 queue.setdefault(entry)
             else:
                 queue.pop(entry, None)
-        if entry.file is not None and entry.is_only_on_disk:
-            self.only_on_disk.add(entry)
+        if entry.file is not None:
+            self.on_disk.add(entry)
         else:
-            self.only_on_disk.discard(entry)
+            self.on_disk.discard(entry)
+        if entry.survivors is None:
+            self.holding_survivors.discard(entry)
