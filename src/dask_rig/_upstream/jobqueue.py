@@ -1,6 +1,6 @@
 """Every private name of dask-jobqueue that dask-rig relies on.
 
-A test fails, by name, when one of them changes.
+The tests that read and submit job scripts fail when one of them changes.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -24,7 +24,3 @@ def prologue_of(job: Any) -> list[str]:
 
 def set_command(job: Any, text: str) -> None:
     job._command_template = text
-
-
-def job_arguments(cluster: Any) -> dict[str, Any]:
-    return dict(cluster._job_kwargs)

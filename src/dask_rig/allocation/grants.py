@@ -29,7 +29,7 @@ class Grant(NamedTuple):
     gpus: Sequence[str] | None
 
 
-def share_out(offers: Sequence[Offer]) -> list[Grant | None]:
+def assign(offers: Sequence[Offer]) -> list[Grant | None]:
     """By rank. None for a task that starts nothing."""
     nodes: defaultdict[str, defaultdict[frozenset[str], list[int]]]
     nodes = defaultdict(lambda: defaultdict(list))

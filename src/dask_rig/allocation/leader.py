@@ -1,19 +1,20 @@
-"""The first task's part: the scheduler, and the meeting at which the workers are shared out."""
+"""The first task's part: the scheduler, and the rendezvous at which tasks are assigned workers."""
 
 import asyncio
 import contextlib
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from dask.utils import format_time
-from distributed import Status, connect
+from distributed import Scheduler, Status, connect
 
+from dask_rig import extension
 from dask_rig.allocation import member
-from dask_rig.allocation.grants import Offer, share_out
+from dask_rig.allocation.grants import Offer, assign
 from dask_rig.allocation.tasks import Task
 from dask_rig.deploy import scheduler
 from dask_rig.deploy.base import RigCluster
@@ -28,6 +29,19 @@ logger = logging.getLogger("dask_rig")
 _LEAVING_SECONDS = 15.0
 
 
+class _Rendezvous(extension.Part):
+    """Hands each task's connection to the cluster."""
+
+    name = "dask-rig-allocation"
+
+    def __init__(self, scheduler: Scheduler, admit: Callable[..., Any]) -> None:
+        super().__init__(scheduler)
+        self._admit = admit
+
+    def handlers(self) -> Mapping[str, Callable[..., Any]]:
+        return {member.OPERATION: self._admit}
+
+
 class AllocationCluster(RigCluster):
     """It has started once every task's workers have joined."""
 
@@ -40,7 +54,7 @@ class AllocationCluster(RigCluster):
         dashboard: Mapping[str, Any],
     ) -> None:
         self._task, self._options, self._given = task, options, given
-        self._meeting_file = member.meeting_file(folder, task)
+        self._rendezvous_file = member.rendezvous_file(folder, task)
         self._tasks: dict[int, tuple[str, Any]] = {}
         self._all_present, self._is_over = asyncio.Event(), asyncio.Event()
         self._own_part: asyncio.Future[None] | None = None
@@ -59,40 +73,40 @@ class AllocationCluster(RigCluster):
             )
 
     async def after_start(self) -> None:
-        self.scheduler.handlers[member.OPERATION] = self._admit
-        self._announce()
+        extension.install(self.scheduler, _Rendezvous, self._admit)
+        self._write_rendezvous_file()
         address, security = self.scheduler.address, self.security
         comm = await connect(address, **security.get_connection_args("worker"))
         self._own_part = self.background.start(
-            member.take_part(comm, self._task, address, security, self._options, self._given)
+            member.join(comm, self._task, address, security, self._options, self._given)
         )
         await self._wait_for_all()
-        self._forget_meeting()
+        self._remove_rendezvous_file()
         offers = [Offer(*offer) for offer in await self._from_each("offer")]
-        for rank, grant in enumerate(share_out(offers)):
+        for rank, grant in enumerate(assign(offers)):
             with contextlib.suppress(OSError):  # Reading will find that out.
                 await self._tasks[rank][1].write({"grant": grant and tuple(grant)})
         workers = counted(sum(await self._from_each("workers")), "worker")
         nodes = counted(len({offer.node for offer in offers}), "node")
         logger.info("%s on %s, from %d tasks", workers, nodes, len(offers))
 
-    def _forget_meeting(self) -> None:
+    def _remove_rendezvous_file(self) -> None:
         if self._watched is not None:
             self._watched.remove()
 
-    def _announce(self) -> None:
-        meeting = {"address": self.scheduler.address, "security": keys.as_text(self.security)}
+    def _write_rendezvous_file(self) -> None:
+        rendezvous = {"address": self.scheduler.address, "security": keys.as_text(self.security)}
         try:
-            self._watched = secret_paths.Watched(self._meeting_file)
-            self._meeting_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._meeting_file.unlink(missing_ok=True)
-            descriptor = os.open(self._meeting_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            self._watched = secret_paths.Watched(self._rendezvous_file)
+            self._rendezvous_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._rendezvous_file.unlink(missing_ok=True)
+            descriptor = os.open(self._rendezvous_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             with open(descriptor, "w") as file:
-                json.dump(meeting, file)
+                json.dump(rendezvous, file)
         except OSError as error:
             raise OptionError(
-                f"cannot write {self._meeting_file}: {error.strerror}; give a --shared-directory "
-                "that you can write to"
+                f"cannot write {self._rendezvous_file}: {error.strerror}; give a "
+                "--shared-directory that you can write to"
             ) from None
 
     async def _admit(self, comm: Any, rank: int, node: str) -> Status:
@@ -105,7 +119,7 @@ class AllocationCluster(RigCluster):
         return Status.dont_reply
 
     async def _wait_for_all(self) -> None:
-        limit = member.meeting_seconds(self._options)
+        limit = member.rendezvous_seconds(self._options)
         try:
             await asyncio.wait_for(self._all_present.wait(), limit)
         except TimeoutError:
@@ -130,7 +144,7 @@ class AllocationCluster(RigCluster):
         reads = [asyncio.ensure_future(from_one(rank)) for rank in range(self._task.size)]
         try:
             # Each task limits its own workers' start; this is for one that has frozen.
-            limit = self._options.start_timeout + member.meeting_seconds(self._options)
+            limit = self._options.start_timeout + member.rendezvous_seconds(self._options)
             return await asyncio.wait_for(asyncio.gather(*reads), limit)
         except TimeoutError:
             raise LaunchError(f"a task did not answer within {format_time(limit)}") from None
@@ -139,7 +153,7 @@ class AllocationCluster(RigCluster):
                 read.cancel()
 
     async def before_close(self) -> None:
-        self._forget_meeting()
+        self._remove_rendezvous_file()
         if self._is_over.is_set():
             return
         for _, comm in self._tasks.values():

@@ -28,29 +28,29 @@ from dask_rig.options.declarations import Use, names_for
 from dask_rig.planning.devices import Devices
 
 OPERATION = "rig_allocation"
-_MEETING_SECONDS = 120.0
+_RENDEZVOUS_SECONDS = 120.0
 _ATTEMPT_SECONDS, _POLL_SECONDS = 5.0, 0.1
 
 
-def meeting_file(folder: Path, task: Task) -> Path:
+def rendezvous_file(folder: Path, task: Task) -> Path:
     return folder / f"run-{task.launch_id}.json"
 
 
-def meeting_seconds(options: Options) -> float:
-    return options.death_timeout or _MEETING_SECONDS
+def rendezvous_seconds(options: Options) -> float:
+    return options.death_timeout or _RENDEZVOUS_SECONDS
 
 
 async def follow(task: Task, folder: Path, options: Options, given: Mapping[str, Any]) -> None:
     """For every task but the first."""
-    path, limit = meeting_file(folder, task), meeting_seconds(options)
+    path, limit = rendezvous_file(folder, task), rendezvous_seconds(options)
     deadline = time.monotonic() + limit
     trouble = f"{path} never appeared; give a --shared-directory that every node can read"
     while time.monotonic() < deadline:
         # Read afresh each time, as a killed launch may have left one of the same name.
         with contextlib.suppress(OSError, ValueError):
             os.listdir(folder)  # Or NFS would go on saying that the file is missing.
-            meeting = json.loads(path.read_bytes())
-            address, security = meeting["address"], Security(**meeting["security"])
+            rendezvous = json.loads(path.read_bytes())
+            address, security = rendezvous["address"], Security(**rendezvous["security"])
             trouble = f"{address} cannot be reached; name the right network with --interface"
             comm = await connect(
                 address, _ATTEMPT_SECONDS, **security.get_connection_args("worker")
@@ -59,10 +59,10 @@ async def follow(task: Task, folder: Path, options: Options, given: Mapping[str,
         await asyncio.sleep(_POLL_SECONDS)
     else:
         raise LaunchError(f"task {task.rank} on {task.node} waited {format_time(limit)}: {trouble}")
-    await take_part(comm, task, address, security, options, given)
+    await join(comm, task, address, security, options, given)
 
 
-async def take_part(
+async def join(
     comm: Any,
     task: Task,
     address: str,

@@ -1,7 +1,9 @@
 """What all the commands do alike in reading their arguments."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
@@ -9,41 +11,37 @@ import click
 from dask_rig.cli.reporting import as_failure
 from dask_rig.errors import OptionError
 from dask_rig.options import config
-from dask_rig.options.command_line import with_bare_switches
-from dask_rig.options.names import flag_advice
+from dask_rig.options.declarations import Use, names_for
+from dask_rig.options.flags import FlagParser
 
 
-class RigCommand(click.Command):
-    """A switch may be followed by True or False, and a malformed config gets one line."""
+class RigCommand(FlagParser):
+    """A malformed config gets one line, and secrets leave the process's command line."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        opposites: dict[str, str | None] = {}
-        take_values: list[str] = []
-        for option in self._options():
-            on, off = option.opts, option.secondary_opts
-            if not option.is_flag:
-                take_values += on
-                continue
-            opposites.update(dict.fromkeys(on, off[0] if off else None))
-            opposites.update(dict.fromkeys(off, on[0]))
         with _blaming_the_config():
-            bare = with_bare_switches(args, opposites, take_values, not ctx.allow_interspersed_args)
-            try:
-                return super().parse_args(ctx, bare)
-            except click.NoSuchOption as error:
-                raise self.unknown(error.option_name) from None
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
+        _hide_from_ps(ctx.params)
         with _blaming_the_config():
             return super().invoke(ctx)
 
-    def unknown(self, flag: str) -> click.UsageError:
-        shown = [option for option in self._options() if not option.hidden]
-        flags = [name for option in shown for name in (*option.opts, *option.secondary_opts)]
-        return click.UsageError(f"unknown option {flag}; {flag_advice(flag, flags)}")
 
-    def _options(self) -> list[click.Option]:
-        return [param for param in self.params if isinstance(param, click.Option)]
+def _hide_from_ps(given: Mapping[str, Any]) -> None:
+    """Every user of a host can read a command line, and ours may last for days."""
+    secrets: list[str] = []
+    for value in filter(None, map(given.get, names_for(Use.SECRET))):
+        secrets += [value] if isinstance(value, str) else value
+    shown = [
+        "***" if word in secrets or word.partition("=")[2] in secrets else word
+        for word in sys.orig_argv
+    ]
+    if shown != sys.orig_argv:
+        os.environ.setdefault("SPT_NOENV", "1")  # Or it would overwrite /proc/PID/environ too.
+        from setproctitle import setproctitle
+
+        setproctitle(" ".join(shown))
 
 
 @contextlib.contextmanager

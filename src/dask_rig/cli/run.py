@@ -46,6 +46,12 @@ from dask_rig.errors import OptionError
     metavar="DIR",
     help="Where the tasks of srun or mpirun meet. Default: ~/.cache/dask-rig.",
 )
+@click.option(
+    "--ntasks",
+    metavar="N",
+    type=click.IntRange(1),
+    help="How many tasks mpiexec started, if it does not tell them.",
+)
 @click.option("--alone", is_flag=True, help="Under srun or mpirun, do not join the other tasks.")
 def main(
     script: str,
@@ -54,6 +60,7 @@ def main(
     dashboard: bool,
     dashboard_address: str | None,
     shared_directory: str | None,
+    ntasks: int | None,
     alone: bool,
     **flags: Any,
 ) -> None:
@@ -72,8 +79,12 @@ def main(
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     for signum in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
         signal.signal(signum, lambda got, _: sys.exit(128 + got))
-    task = None if alone else this_task(os.environ)
     with plain_reports():
+        task = None if alone else this_task(os.environ, ntasks)
+        if "SLURMD_NODENAME" in os.environ and "gpus" not in options and not given_flags(ssh):
+            from dask_rig.deploy.job_gpus import hide_gpus_that_slurm_kept
+
+            hide_gpus_that_slurm_kept()
         if given_flags(ssh):
             if task is not None:
                 raise OptionError("srun or mpirun has already chosen the hosts; drop --hosts")

@@ -12,7 +12,8 @@ from dask_rig.cli.flags import given_flags, worker_flags
 from dask_rig.cli.reporting import plain_reports
 from dask_rig.deploy.host import RigWorker
 from dask_rig.deploy.job import JobWorkers
-from dask_rig.deploy.job_paths import scratch_path, transferred_files
+from dask_rig.deploy.job_gpus import claim_gpus
+from dask_rig.deploy.job_paths import options_from_file, scratch_path, transferred_files
 from dask_rig.deploy.queue_warnings import warning_signal
 from dask_rig.deploy.serving import serve
 from dask_rig.errors import RigError
@@ -28,6 +29,8 @@ from dask_rig.scaling.launchers import on_node
 @click.option("--managed", is_flag=True, hidden=True)
 @click.option("--job-nodes", type=int, hidden=True)
 @click.option("--job-warning", "job_warnings", type=warning_signal, multiple=True, hidden=True)
+@click.option("--job-gpus", type=int, default=0, hidden=True)
+@click.option("--options-file", hidden=True)
 @click.option(PACKED_FLAG, "packed", hidden=True)
 @click.version_option(__version__, prog_name="dask-rig")
 def main(
@@ -35,6 +38,8 @@ def main(
     managed: bool = False,
     job_nodes: int | None = None,
     job_warnings: tuple[Any, ...] = (),
+    job_gpus: int = 0,
+    options_file: str | None = None,
     packed: str | None = None,
     host_class: type[RigWorker] = RigWorker,  # Not a flag: the drop-in passes its own.
     **flags: Any,
@@ -44,7 +49,8 @@ def main(
     SIGTERM makes them hand their results to other workers before they exit.
     Ctrl-C, or a second signal, stops them at once.
     """
-    options = given_flags(flags)
+    # SSH hosts and VMs receive their options over a connection, and pass them as click's `obj`.
+    options = {**given_flags(flags), **(click.get_current_context().obj or {})}
     if name := os.environ.get("DASK_WORKER_NAME"):  # Set by Dask's Kubernetes operator.
         options.setdefault("name", name)
     if job_nodes and job_nodes > 1:
@@ -54,16 +60,21 @@ def main(
     scheduler = rest.pop(0) if rest and not rest[0].startswith("-") else None
     with plain_reports():
         try:
+            # First for the keys, with which a failure to read the file is reported.
+            options.update(transferred_files(options) if job_nodes else {})
             options.update(unpack(packed) if packed else {})
+            options.update(options_from_file(options_file) if options_file else {})
+            options.update(transferred_files(options) if job_nodes else {})
             if rest:
                 options["preload_argv"] = _for_preload(rest, "preload" in options)
+            if job_gpus:
+                claim_gpus(job_gpus)
         except (click.UsageError, RigError) as error:
             report_failure(scheduler, options, error)
             raise
         if managed and "local_directory" in options:
             options["local_directory"] = scratch_path(str(options["local_directory"]))
         if job_nodes:
-            options.update(transferred_files(options))
             serve(JobWorkers(scheduler, job_nodes, job_warnings, options), managed)
         else:
             serve(host_class(scheduler, asynchronous=True, **options), managed)
@@ -74,9 +85,10 @@ def _for_preload(arguments: list[str], has_preload: bool) -> list[str]:
     if not has_preload:
         flag = next((word for word in arguments if word.startswith("-")), None)
         if flag is None:
-            raise click.UsageError(f"unexpected argument {arguments[0]!r} after the scheduler")
+            word = arguments[0].partition("=")[0]  # It may be meant for --env.
+            raise click.UsageError(f"unexpected argument {word!r} after the scheduler")
         assert isinstance(main, RigCommand)
-        raise main.unknown(flag.partition("=")[0])
+        raise click.UsageError(main.unknown(flag))
     return arguments
 
 

@@ -13,10 +13,9 @@ from typing import Any
 from dask_rig.deploy import queue_warnings
 from dask_rig.deploy.host import RigWorker
 from dask_rig.machine import limits, probe
-from dask_rig.planning.devices import Devices
 from dask_rig.planning.records import counted
 from dask_rig.planning.shares import readable
-from dask_rig.scaling.launchers import REMARKS_KEY
+from dask_rig.scaling.launchers import WARNINGS_KEY
 
 logger = logging.getLogger("dask_rig")
 
@@ -45,13 +44,13 @@ class JobWorkers(RigWorker):
 
     async def _launch(self) -> None:
         for signum in self._warnings:
-            asyncio.get_running_loop().add_signal_handler(signum, self._heed, signum)
-        self._launcher.background.start(queue_warnings.watch_steps(self._warnings, self._heed))
+            asyncio.get_running_loop().add_signal_handler(signum, self._drain_on, signum)
+        self._launcher.background.start(queue_warnings.watch_steps(self._warnings, self._drain_on))
         await super()._launch()
-        if remarks := list(self._remarks()):
-            await self._send(remarks)
+        if differences := list(self._differences()):
+            await self._send(differences)
 
-    def _heed(self, warning: signal.Signals) -> None:
+    def _drain_on(self, warning: signal.Signals) -> None:
         """Queues repeat themselves, in one signal after another, so a second changes nothing."""
         if self._draining is None:
             logger.info("got %s: handing results to other workers", warning.name)
@@ -62,7 +61,7 @@ class JobWorkers(RigWorker):
         if self._draining is not None:
             await self._draining
 
-    def _remarks(self) -> Iterator[str]:
+    def _differences(self) -> Iterator[str]:
         options, machine = self.options, self.machine
         cores, memory = options.total_cores or 0, options.total_memory
         if machine.cores < cores:
@@ -76,12 +75,6 @@ class JobWorkers(RigWorker):
             left = machine.usable_memory
             who = next((who for who, n in machine.memory_limits.items() if n == left), "its node")
             yield f"memory={readable(memory)} is lowered to {readable(left)} by {who}"
-        used = {gpu for slot in self.slots for gpu in slot.gpus}
-        if used and options.gpus == "all" and len(Devices(machine, options).visible) > len(used):
-            yield (
-                "it sees more GPUs than it asked for and takes the first, as another job may; set "
-                "CUDA_VISIBLE_DEVICES in job_script_prologue to those that the queue gave it"
-            )
         if (booked := limits.booked_nodes(os.environ)) > self._nodes:
             yield (
                 f"it has {booked} nodes, and workers on {self._nodes}; give nodes_per_job, or "
@@ -91,10 +84,12 @@ class JobWorkers(RigWorker):
             yield f"local_directory names {unset[1]}, which is not set; export it in the job"
         yield from self.rig_plan.warnings
 
-    async def _send(self, remarks: list[str]) -> None:
+    async def _send(self, differences: list[str]) -> None:
         from distributed import rpc
 
         arguments = self.security.get_connection_args("worker")
         with contextlib.suppress(OSError):
             async with rpc(self.scheduler_address, connection_args=arguments) as scheduler:
-                await scheduler.set_metadata(keys=[REMARKS_KEY, self.options.name], value=remarks)
+                await scheduler.set_metadata(
+                    keys=[WARNINGS_KEY, self.options.name], value=differences
+                )

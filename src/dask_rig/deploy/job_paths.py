@@ -5,9 +5,12 @@ import os
 import re
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from dask_rig.deploy.remote import with_job_variables
+from dask_rig.errors import LaunchError
+from dask_rig.options.command_line import unpack
 from dask_rig.options.declarations import TLS_FILES
 
 #: The options that may name files of the submitting host.
@@ -39,14 +42,33 @@ def _as_the_shell_reads(expression: re.Match[str]) -> str:
     return expression[0]
 
 
-def transferred_files(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those options again, naming the copies that HTCondor brought, where it did."""
-
-    def found(path: str) -> str:
-        copy = os.path.join(os.environ["_CONDOR_SCRATCH_DIR"], os.path.basename(path))
+def _transferred(path: str) -> str:
+    """The copy that HTCondor brought, if it did."""
+    if folder := os.environ.get("_CONDOR_SCRATCH_DIR"):
+        copy = os.path.join(folder, os.path.basename(path))
         return copy if os.path.isfile(copy) else path
+    return path
 
+
+def transferred_files(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that name files, with the paths that those have here."""
     if "_CONDOR_SCRATCH_DIR" not in os.environ:
         return {}
     named = {name: options[name] for name in NAMING_FILES if options.get(name)}
-    return {k: found(v) if isinstance(v, str) else list(map(found, v)) for k, v in named.items()}
+    return {
+        name: _transferred(os.fspath(own))
+        if isinstance(own, str | os.PathLike)
+        else [_transferred(os.fspath(path)) for path in own]
+        for name, own in named.items()
+    }
+
+
+def options_from_file(path: str) -> dict[str, Any]:
+    """Those that the submitting host kept off the job's command line."""
+    try:
+        return unpack(Path(_transferred(path)).read_text())
+    except OSError as error:
+        raise LaunchError(
+            f"cannot read the workers' options from {path} ({error.strerror}); unless the cluster "
+            "has closed, give it a shared_temp_directory that the nodes can read"
+        ) from None

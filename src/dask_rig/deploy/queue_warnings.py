@@ -1,4 +1,4 @@
-"""Hearing the signals by which a queue warns a job of its end."""
+"""Catching the signals by which a queue warns a job of its end."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ def keep_from_children(warnings: Collection[signal.Signals]) -> None:
 
 
 async def watch_steps(
-    warnings: Collection[signal.Signals], heed: Callable[[signal.Signals], None]
+    warnings: Collection[signal.Signals], on_warning: Callable[[signal.Signals], None]
 ) -> None:
     """Slurm announces a pre-emption only to a job's steps, so an idle step listens for us."""
     if "SLURM_JOB_ID" not in os.environ or "SLURM_STEP_ID" in os.environ:
@@ -52,4 +52,4 @@ async def watch_steps(
         step.terminate()
     for warning in warnings:
         if step.returncode in (128 + warning, -warning):
-            heed(warning)
+            on_warning(warning)

@@ -3,7 +3,7 @@
 from dask_rig.errors import missing_extra
 
 try:
-    import dask_jobqueue
+    from dask_jobqueue import htcondor, lsf, pbs, sge, slurm
 except ImportError as error:
     raise missing_extra(__name__, "dask-jobqueue", "jobqueue") from error
 
@@ -19,35 +19,40 @@ __all__ = ["HTCondorCluster", "LSFCluster", "PBSCluster", "SGECluster", "SLURMCl
 
 
 @shows_options(without=("name",))
-class SLURMCluster(QueueCluster, dask_jobqueue.SLURMCluster):  # type: ignore[misc]
+class SLURMCluster(QueueCluster):
     """dask-jobqueue's arguments, dask-rig's options, and `gpus_per_job` for --gres."""
 
+    job_cls = slurm.SLURMJob
     queue_system = Slurm()
 
 
 @shows_options(without=("name",))
-class PBSCluster(QueueCluster, dask_jobqueue.PBSCluster):  # type: ignore[misc]
+class PBSCluster(QueueCluster):
     """dask-jobqueue's arguments, dask-rig's options, and `gpus_per_job` for ngpus."""
 
+    job_cls = pbs.PBSJob
     queue_system = Pbs()
 
 
 @shows_options(without=("name",))
-class LSFCluster(QueueCluster, dask_jobqueue.LSFCluster):  # type: ignore[misc]
+class LSFCluster(QueueCluster):
     """dask-jobqueue's arguments, dask-rig's options, and `gpus_per_job` for -gpu."""
 
+    job_cls = lsf.LSFJob
     queue_system = Lsf()
 
 
 @shows_options(without=("name",))
-class SGECluster(QueueCluster, dask_jobqueue.SGECluster):  # type: ignore[misc]
+class SGECluster(QueueCluster):
     """dask-jobqueue's arguments, dask-rig's options, and `gpus_per_job` for -l gpu."""
 
+    job_cls = sge.SGEJob
     queue_system = Sge()
 
 
 @shows_options(without=("name",))
-class HTCondorCluster(QueueCluster, dask_jobqueue.HTCondorCluster):  # type: ignore[misc]
+class HTCondorCluster(QueueCluster):
     """dask-jobqueue's arguments, dask-rig's options, and `gpus_per_job` for request_gpus."""
 
+    job_cls = htcondor.HTCondorJob
     queue_system = HTCondor()

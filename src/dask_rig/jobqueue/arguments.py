@@ -8,16 +8,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import dask.config
-from dask_jobqueue.core import JobQueueCluster
 
 from dask_rig.deploy.remote import WORKER_MODULE, keywords_of, refuse_near_misses
 from dask_rig.errors import OptionError
 from dask_rig.options import values
-from dask_rig.options.command_line import from_arguments
 from dask_rig.options.declarations import Use, names_for
+from dask_rig.options.flags import from_flags
 from dask_rig.options.resolve import canonical
 
 _FOR_WORKERS = names_for(Use.JOBQUEUE)
+_FOR_CLUSTER = {
+    *("name", "loop", "asynchronous", "silence_logs", "config_name", "shared_temp_directory"),
+    *("host", "dashboard_address", "scheduler_options"),
+}
 _IN_DIRECTIVES = ("job_name", "queue", "account", "project", "log_directory", "walltime", "name")
 _STOCK_COMMAND = "distributed.cli.dask_worker"
 
@@ -26,20 +29,20 @@ class Arguments:
     """A cluster's keywords, in three parts."""
 
     def __init__(self, job_cls: Any, given: Mapping[str, Any]) -> None:
-        of_job, of_cluster = keywords_of(job_cls.__mro__), keywords_of([JobQueueCluster])
+        of_job = keywords_of(job_cls.__mro__)
         self.for_cluster: dict[str, Any] = {}
         self.for_job: dict[str, Any] = {}
         self.for_workers: dict[str, Any] = {}
         for name, value in given.items():
             if name in _IN_DIRECTIVES and not str(value).isprintable():
                 raise OptionError(f"bad {name} {value!r}: it must be one line of plain text")
-            if name in of_cluster and name not in _FOR_WORKERS:
+            if name in _FOR_CLUSTER:
                 self.for_cluster[name] = value
             elif name in of_job and name not in _FOR_WORKERS:
                 self.for_job[name] = value
             else:
                 self.for_workers[name] = value
-        refuse_near_misses(self.for_workers, of_job | of_cluster)
+        refuse_near_misses(self.for_workers, of_job | _FOR_CLUSTER)
         self._section = self.for_cluster.get("config_name") or job_cls.default_config_name()
         if dask.config.get(f"jobqueue.{self._section}", None) is None:
             raise OptionError(f"Dask's config has no jobqueue.{self._section}; check config_name")
@@ -48,7 +51,7 @@ class Arguments:
             self.for_job["log_directory"] = os.path.abspath(os.path.expanduser(folder))
         for name in ("job_extra_directives", "job_script_prologue", "worker_extra_args"):
             if isinstance(self.for_job.get(name), str):
-                raise OptionError(f"{name} takes a list; write [{self.for_job[name]!r}]")
+                raise OptionError(f"{name} takes a list; put its text in brackets")
 
     def setting(self, name: str) -> Any:
         """From the keywords, else from dask-jobqueue's config."""
@@ -61,7 +64,7 @@ class Arguments:
 
     def worker_options(self, has_gpus: bool) -> dict[str, Any]:
         extra = self.setting("worker_extra_args") or self.setting("extra") or ()
-        options = from_arguments([word for entry in extra for word in _words(str(entry))])
+        options = from_flags([word for entry in extra for word in _words(str(entry))])
         if repeated := options.keys() & map(canonical, self.for_workers):
             raise OptionError(
                 f"{min(repeated)} is a keyword and in worker_extra_args too; keep one"
@@ -79,7 +82,7 @@ class Arguments:
         python = shlex.quote(python) if os.path.exists(python) else python
         return f"{python} -m {WORKER_MODULE if module == _STOCK_COMMAND else module}"
 
-    def settle_size(self) -> None:
+    def check_size(self) -> None:
         """A memory of 0 is all of a node's."""
         for name, parse in [
             ("cores", values.whole_number(1, 65535)),

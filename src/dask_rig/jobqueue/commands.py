@@ -19,7 +19,13 @@ _NOT_PASSED_ON = re.compile(
     r"|OVERCOMMIT|PROCID|PTY|SRUN|STEP|TASK|THREADS|TRES)|SLURMD_NODENAME$|SRUN_CPUS_PER_TASK$"
     r"|(NCPUS|NHOSTS|NSLOTS|PBS_JOBID|PBS_NODEFILE|LSB_CG_MEMLIMIT|LSB_DJOB_NUMPROC|LSB_MCPU_HOSTS"
     r"|_CONDOR_MACHINE_AD|_CONDOR_SCRATCH_DIR)$"
+    # With qsub -V, every job would take the GPUs that these name on this host.
+    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$|SGE_GPU$|SGE_HGR_"
 )
+
+
+class NotRunError(LaunchError):
+    """The command never started, and so has had no effect."""
 
 
 class Answer(NamedTuple):
@@ -51,7 +57,7 @@ async def run(
             start_new_session=True,
         )
     except OSError as error:
-        raise LaunchError(
+        raise NotRunError(
             f"cannot run {name} ({error.strerror}); start the cluster on a host that submits jobs"
         ) from None
     try:
@@ -63,6 +69,11 @@ async def run(
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
     return Answer(name, process.returncode, *(data.decode(errors="replace") for data in streams))
+
+
+def by_first_word(listing: str) -> dict[str, str]:
+    """Of a listing whose lines begin with a job's id."""
+    return dict(re.findall(r"^\s*(\S+) +(.*)$", listing, re.MULTILINE))
 
 
 async def call_for_job(command: Sequence[str], shell: bool) -> str:

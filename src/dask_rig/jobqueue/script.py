@@ -1,7 +1,9 @@
 """What dask-rig makes of the script that dask-jobqueue would submit."""
 
 import contextlib
-from collections.abc import Sequence
+import hashlib
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +32,8 @@ class Script:
     flags: Sequence[str]
     #: The files of this host that the options name.
     files: Sequence[str]
+    #: Holds job_script_prologue, where that would otherwise be part of a command line.
+    prologue_file: str | None
     #: None if the user's own directives ask for them.
     gpus: GpuRequest | None
     nodes: int
@@ -42,7 +46,18 @@ class Script:
         class Job(upstream.calling_through(commands.call_for_job), stock):  # type: ignore[misc]
             def __init__(self, scheduler: str, name: str, **arguments: Any) -> None:
                 super().__init__(scheduler, name=name, **arguments)
+                #: Finds the job in the queue, should its id never reach us.
+                self.tag = (
+                    f"dask-rig-{hashlib.sha256(f'{scheduler} {name}'.encode()).hexdigest()[:16]}"
+                )
                 finish(self, scheduler, name)
+
+            @contextlib.contextmanager
+            def job_file(self) -> Iterator[str]:
+                """Unlike dask-jobqueue's, it is closed to other users."""
+                with tempfile.NamedTemporaryFile("w", prefix=self.tag, suffix=".sh") as file:
+                    print(self.job_script(), end="", file=file, flush=True)
+                    yield file.name
 
         Job.__name__ = stock.__name__
         return Job
@@ -53,17 +68,20 @@ class Script:
         if self.gpus and self.gpus.number:
             system.ask_for_gpus(job, self.gpus)
         system.send_files(job, self.files)
+        system.add_tag(job)
         words = [scheduler, "--name", name, f"--job-nodes={self.nodes}"]
         words += [f"--job-warning={warning}" for warning in self.warnings if warning != "TERM"]
         arguments = system.join([*words, "--managed", *self.flags])
         system.finish_script(job, self._command(job, arguments))
 
     def _command(self, job: Any, arguments: str) -> str:
-        system, lines = self.system, [f"{shell.replacing_the_shell(self.program)} {arguments}"]
-        if self.nodes == 1 or (shell.spans_nodes(self.program) and not self.node_launcher):
-            return lines[0]
-        if not system.passes_environment:
-            lines = [*upstream.prologue_of(job), *lines]
+        system, command = self.system, f"{shell.with_exec(self.program)} {arguments}"
+        if self.nodes > 1 and shell.spans_nodes(self.program) and not self.node_launcher:
+            return command
+        if self.prologue_file:
+            command = f"{system.source(self.prologue_file)}; {command}"
+        if self.nodes == 1:
+            return command
         launcher = system.node_launcher(job, self.node_launcher)
-        command = shell.on_every_node(launcher, lines, system.passes_environment)
-        return shell.outlasting(self.warnings, command, system.relay)
+        command = shell.on_every_node(launcher, command, system.passes_environment)
+        return shell.waiting_through(self.warnings, command, system.relay)

@@ -3,51 +3,51 @@
 import os
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-_TOKEN = re.compile(
-    r"""&&|\|\||[;\n|]|(?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|\$\([^)]*\)|`[^`]*`|&(?!&)|[^\s;&|])+"""
-)
-_SEPARATORS = ("&&", "||", ";", "\n", "|")
 _LAUNCHERS = ("srun", "mpirun", "mpiexec", "aprun", "jsrun", "blaunch", "pbsdsh")
 
 
-def _last_program(text: str) -> "re.Match[str] | None":
-    """Its first word, after any variables that are set for it."""
-    found = None
-    for token in _TOKEN.finditer(text):
-        if token[0] in _SEPARATORS:
-            found = None
-        elif found is None and not re.match(r"[A-Za-z_]\w*=", token[0]):
-            found = token
+def _last_program(text: str) -> tuple[int, str]:
+    """Where the last command's program begins, after any variables set for it, and its name."""
+    found, begins, is_first = (0, ""), 0, True
+    for gap in re.finditer(r"(?:&&|[\s;|])+|$", text):
+        word = text[begins : gap.start()]
+        try:
+            shlex.split(word)
+        except ValueError:  # The gap is quoted.
+            continue
+        if word.count("$(") > word.count(")") or word.count("`") % 2:
+            continue
+        if word and is_first and not re.match(r"\w+=", word):
+            found, is_first = (begins, word), False
+        begins, is_first = gap.end(), is_first or bool(gap[0].strip(" \t"))
     return found
 
 
-def replacing_the_shell(text: str) -> str:
+def with_exec(text: str) -> str:
     """Some queues signal only the script's own process, so that must become the launcher."""
-    word = _last_program(text)
-    if word is None or word[0] == "exec":
+    begins, program = _last_program(text)
+    if program in ("", "exec"):
         return text
     keyword = "exec"
-    if re.fullmatch(r"[\w.-]+", word[0]) and not re.fullmatch(r"python[\d.]*|env", word[0]):
+    if re.fullmatch(r"[\w.-]+", program) and not re.fullmatch(r"python[\d.]*|env", program):
         # It may be a shell function, as modules for containers define, which exec cannot run.
-        keyword = f"`command -v {word[0]} | grep -q / && echo exec`"
-    return f"{text[: word.start()]}{keyword} {text[word.start() :]}"
+        keyword = f"`command -v {program} | grep -q / && echo exec`"
+    return f"{text[:begins]}{keyword} {text[begins:]}"
 
 
 def spans_nodes(text: str) -> bool:
     """As with python="srun python", by which dask-jobqueue's users reach a job's other nodes."""
-    word = _last_program(text)
-    return word is not None and os.path.basename(word[0]) in _LAUNCHERS
+    return os.path.basename(_last_program(text)[1]) in _LAUNCHERS
 
 
-def on_every_node(launcher: str, lines: Sequence[str], has_environment: bool) -> str:
+def on_every_node(launcher: str, command: str, has_environment: bool) -> str:
     """Without the script's environment, each node begins as the job did: with a login shell."""
-    text = shlex.quote("\n".join(lines))
-    return f"{launcher} /bin/bash {'-c' if has_environment else '-lc'} {text}"
+    return f"{launcher} /bin/bash {'-c' if has_environment else '-lc'} {shlex.quote(command)}"
 
 
-def outlasting(warnings: Collection[str], command: str, relay: str) -> str:
+def waiting_through(warnings: Collection[str], command: str, relay: str) -> str:
     """A job ends with its script, which must therefore wait while the nodes drain."""
     return "\n".join(
         [
@@ -57,3 +57,9 @@ def outlasting(warnings: Collection[str], command: str, relay: str) -> str:
             "until wait $nodes; do status=$?; kill -0 $nodes 2>/dev/null || exit $status; done",
         ]
     )
+
+
+def source(path: str) -> str:
+    """Runs the job's prologue from that file, whose path is shell text."""
+    complaint = "cannot read job_script_prologue; give a shared_temp_directory that nodes can read"
+    return f"test -r {path} || {{ echo {shlex.quote(complaint)} >&2; exit 1; }}; . {path}"

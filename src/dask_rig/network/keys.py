@@ -83,22 +83,29 @@ def shared_folder(given: str | None) -> Path:
 
 
 class KeyFiles:
-    """`security`, with any keys that were in memory moved to a private folder."""
+    """`security`, with any keys that were in memory moved to a folder that only we can read."""
 
-    def __init__(self, security: Security, parent: Path | None, mend: str = "set TMPDIR") -> None:
+    def __init__(self, security: Security, parent: Path | None, fix: str = "set TMPDIR") -> None:
         self.security = copy.copy(security)
-        in_memory = [name for name in _FIELDS if "\n" in (getattr(security, name) or "")]
+        self._parent, self._fix = parent, fix
         self._folder: secret_paths.Watched | None = None
+        for name in _FIELDS:
+            if "\n" in (key := getattr(security, name) or ""):
+                setattr(self.security, name, self.write(f"{name}.pem", key))
+
+    def write(self, name: str, secret: str) -> str:
+        """Adds a file to the folder, and returns its path."""
         try:
-            for name in in_memory:
-                self._folder = self._folder or secret_paths.private_folder(parent)
-                path = self._folder.path / f"{name}.pem"
-                path.touch(0o600)
-                path.write_text(getattr(security, name))
-                setattr(self.security, name, str(path))
+            self._folder = self._folder or secret_paths.private_folder(self._parent)
+            path = self._folder.path / name
+            path.touch(0o600)
+            path.write_text(secret)
         except OSError as error:
             self.remove()
-            raise OptionError(f"cannot write the TLS keys: {error}; {mend}") from None
+            raise OptionError(
+                f"cannot write the private file {name}: {error}; {self._fix}"
+            ) from None
+        return str(path)
 
     def remove(self) -> None:
         if self._folder is not None:

@@ -34,11 +34,11 @@ def load() -> None:
         import dask.config  # noqa: F401
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         reason = re.sub(r'\s+in "<unicode string>"(.*):\n.*\n.*', r"\1", str(error))
-        mend = "correct or remove it"
+        fix = "correct or remove it"
         if not isinstance(error, ValueError):  # Dask names no file then.
-            mend = "check its files and DASK_ variables, and quote keys such as ON, NO or 3"
+            fix = "check its files and DASK_ variables, and quote keys such as ON, NO or 3"
         raise OptionError(
-            f"Dask cannot read its config: {' '.join(reason.split())}; {mend}"
+            f"Dask cannot read its config: {' '.join(reason.split())}; {fix}"
         ) from None
 
 
@@ -48,7 +48,7 @@ def section() -> dict[str, Any]:
 
     in_force = dask.config.get("rig", None) or {}
     if not isinstance(in_force, Mapping):
-        raise OptionError(f"Dask's config key 'rig' must hold option names, not {in_force!r}")
+        raise OptionError("Dask's config key 'rig' must hold option names; write a mapping")
     if not in_force:
         return {}
     try:

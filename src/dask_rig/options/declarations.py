@@ -32,6 +32,8 @@ class Use(enum.Flag):
     DOCTOR = enum.auto()
     #: It means nothing on an AMD GPU.
     NVIDIA = enum.auto()
+    #: It may hold a token or a password, so no repr, message or command line shows its value.
+    SECRET = enum.auto()
 
 
 _TLS_FILE = Use.TLS | Use.CONNECT | Use.SETTLED | Use.SCHEDULER | Use.OBJECTS
@@ -59,7 +61,8 @@ class Declaration:
 
 def option(parse: Callable[[Any], Any], help: str, *, default: Any = None, **details: Any) -> Any:
     declaration = Declaration(parse, help, default, **details)
-    return dataclasses.field(default=default, metadata={"declaration": declaration})
+    is_shown = Use.SECRET not in declaration.uses
+    return dataclasses.field(default=default, repr=is_shown, metadata={"declaration": declaration})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +110,7 @@ class Options:
         'Unlike workers, each with its own overrides: [{"gpus": [0]}, {"gpus": "none"}]. '
         "Dask's spec form, a mapping of cls and opts, works too.",
         metavar="JSON",
-        uses=Use.OBJECTS,
+        uses=Use.SECRET | Use.OBJECTS,
     )
     visibility: Literal["own", "all"] | None = option(
         values.one_of("own", "all"),
@@ -178,11 +181,11 @@ class Options:
     )
     env: Mapping[str, str] | None = option(
         values.environment,
-        "Environment variables for the workers.",
+        "Environment variables for the workers. Their values are treated as secrets.",
         metavar="KEY=VALUE",
         repeatable=True,
         per_worker=True,
-        uses=Use.DOCTOR,
+        uses=Use.SECRET | Use.DOCTOR,
     )
     cpu_affinity: bool = option(
         values.boolean,
@@ -365,12 +368,14 @@ class Options:
         metavar="MODULE",
         repeatable=True,
         per_worker=True,
+        uses=Use.SECRET,
     )
     preload_argv: Any = option(
         values.anything,
         "Arguments for a preload's click command. On the command line they come last.",
         flags=None,
         per_worker=True,
+        uses=Use.SECRET,
     )
     preload_nanny: tuple[str, ...] | None = option(
         values.scripts,
@@ -378,9 +383,14 @@ class Options:
         metavar="MODULE",
         repeatable=True,
         per_worker=True,
+        uses=Use.SECRET,
     )
     preload_nanny_argv: Any = option(
-        values.anything, "Arguments for a nanny preload.", flags=None, per_worker=True
+        values.anything,
+        "Arguments for a nanny preload.",
+        flags=None,
+        per_worker=True,
+        uses=Use.SECRET,
     )
     worker_class: type | str | None = option(
         values.class_or_name,
@@ -394,14 +404,14 @@ class Options:
         "Where a worker keeps results, as for distributed.Worker.",
         flags=None,
         per_worker=True,
-        uses=Use.OBJECTS,
+        uses=Use.SECRET | Use.OBJECTS,
     )
     config: Mapping[str, Any] | None = option(
         values.mapping,
         "Dask settings for the workers alone.",
         flags=None,
         per_worker=True,
-        uses=Use.OBJECTS,
+        uses=Use.SECRET | Use.OBJECTS,
     )
     silence_logs: int | str | None = option(
         values.anything,
@@ -415,7 +425,7 @@ class Options:
         "can also be given directly.",
         flags=None,
         per_worker=True,
-        uses=Use.OBJECTS,
+        uses=Use.SECRET | Use.OBJECTS,
     )
 
     # Network
@@ -504,7 +514,7 @@ class Options:
         values.anything,
         "A distributed.Security or its arguments. True gives a local cluster throw-away keys.",
         flags=None,
-        uses=Use.CONNECT | Use.SETTLED | Use.OBJECTS | Use.JOBQUEUE,
+        uses=Use.SECRET | Use.CONNECT | Use.SETTLED | Use.OBJECTS | Use.JOBQUEUE,
     )
     tls_ca_file: str | None = option(
         values.existing_file,
@@ -596,7 +606,9 @@ class Options:
                 value = declaration.default
             if value is None:
                 continue
-            object.__setattr__(self, name, values.checked(name, declaration.parse, value))
+            is_secret = Use.SECRET in declaration.uses
+            parsed = values.checked(name, declaration.parse, value, is_secret=is_secret)
+            object.__setattr__(self, name, parsed)
         if self.protocol is None and any(getattr(self, name) for name in UCX_TRANSPORTS):
             object.__setattr__(self, "protocol", "ucx")
 

@@ -50,7 +50,7 @@ class _Shared(TypedDict, total=False):
     enable_tcp_over_ucx: bool | None
     """Use UCX, over TCP."""
     env: Mapping[str, Any] | str | Iterable[str] | None
-    """Environment variables for the workers."""
+    """Environment variables for the workers. Their values are treated as secrets."""
     executor: Any
     extensions: Any
     gpus: int | str | Iterable[int | str] | None
@@ -326,11 +326,8 @@ class Queue(_Shared, total=False):
     resource_spec: Any
     retire_timeout: Any
     scheduler: Any
-    scheduler_cls: Any
-    scheduler_options: Any
     scheduler_sync_interval: Any
     services: Any
-    shared_temp_directory: Any
     shebang: Any
     shutdown_on_close: Any
     shutdown_scheduler: Any

@@ -41,7 +41,7 @@ def advice(
     show: Callable[[str], str] = repr,
     listing: str = "help(dask_rig.RigWorker)",
 ) -> str:
-    """The mend for an unknown name. Names go in as keywords, and come out through `show`."""
+    """The fix for an unknown name. Names go in as keywords, and come out through `show`."""
     name = unknown[:_LONGEST_NAME].replace("-", "_")
     ours = _BY_FOREIGN_NAME.get(name.lower(), {})
     if uses := [f"{show(option)} for {what}" for option, what in ours.items() if option in valid]:

@@ -69,10 +69,7 @@ def _by_canonical_name(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[s
             unknown[str(key)] = value
         elif value is not None or DECLARATIONS[name].none_is_off:
             if name in known and str(known[name]) != str(value):
-                raise OptionError(
-                    f"{spelled[name]}={known[name]!r} and {key}={value!r} are the same option; "
-                    "give only one"
-                )
+                raise OptionError(f"{spelled[name]} and {key} are the same option; give only one")
             known[name], spelled[name] = value, key
     return known, unknown
 
@@ -121,8 +118,8 @@ def _from_config() -> dict[str, Any]:
         if (value := dask.config.get(key, None)) is not None:
             known.setdefault(name, value)
     for key in unknown:
-        mend = advice(key, CANONICAL, lambda name: repr(f"rig.{name.replace('_', '-')}"))
-        raise UnknownOptionError(f"unknown key 'rig.{key}' in Dask's config; {mend}")
+        fix = advice(key, CANONICAL, lambda name: repr(f"rig.{name.replace('_', '-')}"))
+        raise UnknownOptionError(f"unknown key 'rig.{key}' in Dask's config; {fix}")
     try:
         Options(**known)
     except OptionError as error:

@@ -49,13 +49,14 @@ Size = int | Share | None
 GpuChoice = Literal["all", "none"] | tuple[int | str, ...]
 
 
-def checked(name: str, parse: Callable[[Any], Any], value: Any) -> Any:
+def checked(name: str, parse: Callable[[Any], Any], value: Any, is_secret: bool = False) -> Any:
     """The parsed value, or an error for the user. None stays None."""
     try:
         return None if value is None else parse(value)
     except ValueError as error:
         shown = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        raise OptionError(f"bad {name} {shown[:80]!r}: {error}") from None
+        subject = name if is_secret else f"{name} {shown[:80]!r}"
+        raise OptionError(f"bad {subject}: {error}") from None
 
 
 def anything(value: Any) -> Any:
@@ -344,10 +345,10 @@ def _pairs(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
         return [(str(key), item) for key, item in value.items()]
     pairs = []
-    for entry in [value] if isinstance(value, str) else _entries(value):
+    for number, entry in enumerate([value] if isinstance(value, str) else _entries(value), 1):
         key, equals, item = str(entry).partition("=")
         if not equals:
-            raise ValueError(f"{entry!r} should look like KEY=VALUE")
+            raise ValueError(f"entry {number} should look like KEY=VALUE")
         pairs.append((key.strip(), item))
     return pairs
 
@@ -371,7 +372,11 @@ def environment(value: Any) -> dict[str, str]:
     }
     for key, item in variables.items():
         if not key or "=" in key or "\0" in key + item:
-            raise ValueError(f"{key!r} cannot be set as an environment variable")
+            name = key.partition("=")[0]  # What follows may be the value.
+            raise ValueError(
+                f"{name!r} cannot be set as an environment variable; a name must not be empty or "
+                "hold '=', and neither it nor its value a null character"
+            )
         if key in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
             raise ValueError(f"dask-rig sets {key} for each worker; choose GPUs with gpus instead")
     return variables

@@ -13,14 +13,16 @@ import time
 
 from dask_rig.errors import LaunchError
 
-#: Begins the one line of its output that is meant for the program at the other end.
+#: The line with which it says that it has its settings. What came before is its shell's.
+GREETING = "dask-rig has started"
+#: Begins the line in which a scheduler says where it listens.
 ANSWER = "dask-rig answers: "
 BEAT_SECONDS = 10.0
 _SILENCE_SECONDS = 120.0
 _CLOSING_SECONDS = 5.0
 
 
-def take_hold() -> str:
+def attach() -> str:
     """Returns the first line. When the input ends, this process is interrupted."""
     received = b""
     while b"\n" not in received:
@@ -29,6 +31,7 @@ def take_hold() -> str:
         received += more
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=_follow, name="dask-rig-tether", daemon=True).start()
+    print(GREETING, flush=True)
     return received.partition(b"\n")[0].decode()
 
 

@@ -18,8 +18,8 @@ from dask_rig.options import values
 from dask_rig.options.command_line import pack
 from dask_rig.options.resolve import canonical
 from dask_rig.options.signatures import shows_options
-from dask_rig.scaling.backend import Backend, Sighting
-from dask_rig.scaling.policy import Wish
+from dask_rig.scaling.backend import Backend, GroupStatus
+from dask_rig.scaling.policy import ScalingTarget
 from dask_rig.ssh.connections import Connector
 from dask_rig.ssh.hosts import Host, parse_hosts, parse_jump_hosts
 from dask_rig.ssh.remote_scheduler import RemoteScheduler
@@ -88,7 +88,7 @@ class SSHCluster(GroupCluster):
         backend = _Hosts(
             self._connector, working, lambda: {**common, "address": self.scheduler.address}
         )
-        self.set_up_fleet(backend, timing, rig_options, None, Wish(groups=len(working)))
+        self.set_up_fleet(backend, timing, rig_options, None, ScalingTarget(groups=len(working)))
         with self.starting():
             super().__init__(  # type: ignore[no-untyped-call]
                 scheduler={"cls": RemoteScheduler, "options": first}, security=security, **own
@@ -152,9 +152,9 @@ class _Hosts(Backend):
         await asyncio.gather(*(self._taken[name][0].close() for name in names))
         self._free += [(s.host, packed) for s, packed in map(self._taken.pop, names)]
 
-    async def survey(self, names: Collection[str]) -> Mapping[str, Sighting]:
+    async def survey(self, names: Collection[str]) -> Mapping[str, GroupStatus]:
         endings = {name: self._taken[name][0].ending for name in names}
-        return {name: Sighting("ended", how) for name, how in endings.items() if how}
+        return {name: GroupStatus("ended", how) for name, how in endings.items() if how}
 
     async def explain(self, name: str) -> str:
         return str(self.accepted[name].explain()) if name in self.accepted else ""

@@ -1,4 +1,4 @@
-"""The line that a host's shell is given."""
+"""What a host's shell is given to run."""
 
 import re
 import shlex
@@ -12,13 +12,16 @@ _CAPTURING_CONDA = re.compile(
 )
 
 
-def command_for(host: Host, module: str) -> str:
+def command_for(host: Host, module: str) -> tuple[str, str]:
+    """The command, and what it must be given as input ahead of its settings."""
     command = f"{_python(host.remote_python)} -m {module}"
     if not host.prologue:
-        return command
-    # Only a login shell has `module`. The input is ours, so the prologue must not read it.
+        return command, ""
+    # Only a login shell has `module`. A prologue may set a token, so it comes as input, which `ps`
+    # does not show. The rest of the input is ours, so the prologue must not read it.
     steps = " && ".join(f"eval {shlex.quote(line)}" for line in host.prologue)
-    return f"exec bash -lc {shlex.quote(f'{{ {steps}; }} </dev/null && {command}')}"
+    reader = """exec bash -lc 'IFS= read -r -d "" script && eval "$script"'"""
+    return reader, f"{{ {steps}; }} </dev/null && {command}\0"
 
 
 def _python(given: str | None) -> str:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dask_rig.errors import OptionError
@@ -31,6 +31,7 @@ _PIECE = re.compile(
     re.VERBOSE,
 )
 _LONGEST_ADDRESS = 1024
+_REPEATABLE = {"env", "prologue"}
 # MPI's host files count cores and DeepSpeed's count GPUs, and a host knows both itself.
 _IGNORED = ("slots", "max_slots", "max-slots")
 
@@ -40,11 +41,11 @@ class Host:
     #: As the user wrote it.
     label: str
     name: str
-    connect_options: Mapping[str, Any]
+    connect_options: Mapping[str, Any] = field(repr=False)
     remote_python: str | None
-    overrides: Mapping[str, Any]
+    overrides: Mapping[str, Any] = field(repr=False)
     #: Lines for its shell, ahead of Python.
-    prologue: tuple[str, ...] = ()
+    prologue: tuple[str, ...] = field(default=(), repr=False)
 
 
 def parse_hosts(
@@ -155,13 +156,15 @@ def _parse_line(line: str) -> tuple[list[str], dict[str, Any]]:
     """The hosts that it names, and their options."""
     names: list[str] = []
     overrides: dict[str, Any] = {}
-    for word in _words(line):
+    for number, word in enumerate(_words(line), 1):
         name, equals, value = word.partition("=")
         if not equals and not overrides:
             names += filter(None, word.split(","))
         elif not equals or not value:
-            raise ValueError(f"{word[:80]!r} should look like option=value, as in gpus=0,1")
-        elif name in ("env", "prologue"):
+            # It may be the rest of a secret that lacks its quotes.
+            shown = f"word {number}" if overrides.keys() & _REPEATABLE else repr(word[:80])
+            raise ValueError(f"{shown} should look like option=value, as in gpus=0,1")
+        elif name in _REPEATABLE:
             overrides.setdefault(name, []).append(value)
         elif overrides.setdefault(name.replace("-", "_"), value) != value:
             raise ValueError(f"{name} is given twice; keep one")

@@ -1,4 +1,4 @@
-"""The scheduler on the first host, and this program's way to it."""
+"""The scheduler on the first host, and how this program reaches it."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,7 @@ from distributed.comm.addressing import get_address_host_port, unparse_host_port
 from dask_rig.deploy.scheduler import LOOPBACK
 from dask_rig.errors import LaunchError
 from dask_rig.network.addresses import reach_scheduler
+from dask_rig.process import tether
 from dask_rig.ssh.connections import Connector
 from dask_rig.ssh.hosts import Host
 from dask_rig.ssh.session import Session
@@ -35,35 +36,44 @@ class RemoteScheduler(Session):
         """With `tunnel` None, there is one if the scheduler's port cannot be reached."""
         super().__init__(connector, host, settings)
         self._security, self._tunnel = security, tunnel
+        self._answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    def _on_line(self, line: str) -> None:
+        _, is_answer, answer = line.partition(tether.ANSWER)
+        if is_answer and not self._answer.done():
+            self._answer.set_result(answer)
+        else:
+            super()._on_line(line)
 
     async def start(self) -> None:
         await super().start()
-        await asyncio.wait([self.answer], timeout=_START_SECONDS)
-        if not self.answer.done() or (answer := self.answer.result()) is None:
+        either: list[asyncio.Future[Any]] = [self._answer, self._tasks[0]]
+        await asyncio.wait(either, timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        if not self._answer.done():
             how = self.ending or f"no word after {format_time(_START_SECONDS)}"
             text = f"the scheduler on {self.host.label} did not start ({how})\n{self.explain()}"
             raise LaunchError(text.rstrip())
         self.echo()
-        said = json.loads(answer)
-        self.address = said["address"]
-        self.external_address = await self._way_in(said)
-        if said["private_dashboard"]:
+        answer = json.loads(self._answer.result())
+        self.address = answer["address"]
+        self.external_address = await self._address_from_here(answer)
+        if answer["private_dashboard"]:
             with contextlib.suppress(OSError):
-                self.forwarded_port = await self._forward(LOOPBACK, said["private_dashboard"])
+                self.forwarded_port = await self._forward(LOOPBACK, answer["private_dashboard"])
 
-    async def _way_in(self, said: Mapping[str, Any]) -> str:
-        scheme = said["address"].partition("://")[0]
-        host, port = get_address_host_port(said["address"])
+    async def _address_from_here(self, answer: Mapping[str, Any]) -> str:
+        scheme = answer["address"].partition("://")[0]
+        host, port = get_address_host_port(answer["address"])
         # There is none through a jump host, and then its address means nothing here.
         peer = (self.connection.get_extra_info("peername") or [""])[0]
         # Behind NAT we know it by another address than its own.
-        host = peer if peer and said["is_on_ssh_address"] else host
+        host = peer if peer and answer["is_on_ssh_address"] else host
         direct = f"{scheme}://{unparse_host_port(host, port)}"
         if self._tunnel is False or scheme.startswith("ucx"):
             return direct
         if not self._tunnel and peer and await self._answers(direct, _DIAL_SECONDS):
             return direct
-        inside = get_address_host_port(said.get("listening", self.address))
+        inside = get_address_host_port(answer.get("listening", self.address))
         tunnelled = f"{scheme}://{LOOPBACK}:{await self._forward(*inside)}"
         if not await self._answers(tunnelled, _FORWARD_SECONDS):
             raise LaunchError(

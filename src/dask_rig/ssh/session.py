@@ -19,7 +19,7 @@ from dask_rig.ssh.connections import Connector
 from dask_rig.ssh.hosts import Host
 
 _COMMAND_SECONDS, _EXIT_SECONDS = 30.0, 10.0
-_KEPT_LINES = 200
+_KEPT_LINES = 10_000
 
 
 class Session(ProcessInterface):
@@ -29,44 +29,43 @@ class Session(ProcessInterface):
         super().__init__()  # type: ignore[no-untyped-call]
         self.host = host
         self.connection: Any = None
-        #: Gets what follows `tether.ANSWER` in its output, or None if it ends first.
-        self.answer: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._connector, self._settings = connector, settings
         self._process: Any = None
         self._lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
-        self._is_echoing = False
+        self._is_echoing = self._has_greeted = False
         self._tasks: list[asyncio.Future[None]] = []
         self._background = Background(f"the connection to {host.label}")
 
     async def start(self) -> None:
         self.connection = await self._connector.connect(self.host)
-        command = command_for(self.host, "dask_rig.cli.tethered")
+        command, script = command_for(self.host, "dask_rig.cli.tethered")
         settings = {"stderr": asyncssh.STDOUT, "errors": "replace", "request_pty": False}
         async with asyncio.timeout(_COMMAND_SECONDS):
             self._process = await self.connection.create_process(command, **settings)
-        self._tasks = [self._background.start(work) for work in (self._listen(), self._beat())]
+        work = self._read_output(), self._send_input(script)
+        self._tasks = list(map(self._background.start, work))
         await super().start()  # type: ignore[no-untyped-call]
 
-    async def _beat(self) -> None:
+    async def _send_input(self, script: str) -> None:
         with contextlib.suppress(OSError, asyncssh.Error):
-            self._process.stdin.write(pack(self._settings))
+            self._process.stdin.write(script + pack(self._settings))
             while True:
                 self._process.stdin.write("\n")
                 await asyncio.sleep(tether.BEAT_SECONDS)
 
-    async def _listen(self) -> None:
+    async def _read_output(self) -> None:
         with contextlib.suppress(OSError, asyncssh.Error):
             while line := await self._process.stdout.readline():
-                _, is_answer, answer = line.partition(tether.ANSWER)
-                if is_answer and not self.answer.done():
-                    self.answer.set_result(answer)
-                elif " - INFO - " not in line:
-                    self._lines.append(line.rstrip("\r\n"))
-                    if self._is_echoing:
-                        self.echo()
+                self._on_line(line.rstrip("\r\n"))
             await self._process.wait_closed()
-        if not self.answer.done():
-            self.answer.set_result(None)
+
+    def _on_line(self, line: str) -> None:
+        if not self._has_greeted and line.endswith(tether.GREETING):
+            self._has_greeted = True
+            return
+        self._lines.append(line)
+        if self._is_echoing:
+            self.echo()
 
     def echo(self) -> None:
         """Print its output from now on. Until then it is kept, to explain a failure."""
@@ -84,12 +83,12 @@ class Session(ProcessInterface):
 
     def explain(self) -> str:
         output = "\n".join(self._lines)
-        if self._process.returncode == 127 or "No module named 'dask_rig" in output:
-            output += "\nGive a remote_python (--remote-python) that has dask-rig installed."
+        if self._process.returncode and not self._has_greeted:
+            fix = "Correct the prologue, or give" if self.host.prologue else "Give"
+            output += f"\n{fix} a remote_python (--remote-python) that has dask-rig installed."
         return tail("its output", output)
 
     async def close(self) -> None:
-        self._is_echoing = False
         if self._tasks:
             self._tasks[1].cancel()
             with contextlib.suppress(OSError, asyncssh.Error):

@@ -9,7 +9,7 @@ from support.queues import described, lines_of
 from dask_rig import OptionError, RigWarning
 from dask_rig.deploy.job_paths import scratch_path, transferred_files
 from dask_rig.jobqueue import HTCondorCluster, LSFCluster, PBSCluster, SGECluster, SLURMCluster
-from dask_rig.jobqueue.shell import replacing_the_shell
+from dask_rig.jobqueue.shell import with_exec
 from dask_rig.machine import limits
 
 
@@ -125,6 +125,7 @@ def test_the_signals_that_a_job_drains_on(cls, options, signals):
         ("A=1 B='x; y' ./show", "1", True),
         ("cd . && export A=2; ./show", "2", True),
         ("A=$(echo 3 | cat) exec ./show", "3", True),
+        ('A=`echo 6 | cat` B="a && b" $(echo ./show)', "6", True),
         ("A=4 nice ./show", "4", True),
         ("wrapped() { A=5 ./show; }; wrapped", "5", False),
     ],
@@ -133,7 +134,7 @@ def test_a_python_may_be_shell_text(tmp_path, python, value, is_replaced):
     (tmp_path / "show").write_text("#!/bin/sh\necho $A $$\n")
     (tmp_path / "show").chmod(0o755)
     for shell in ("sh", "bash"):
-        script = f"echo $$; {replacing_the_shell(f'{python} -m module')}; true"
+        script = f"echo $$; {with_exec(f'{python} -m module')}; true"
         own, found, pid = subprocess.check_output([shell, "-c", script], cwd=tmp_path).split()
         assert (found.decode(), own == pid) == (value, is_replaced)
 
@@ -174,6 +175,7 @@ def test_htcondor_takes_the_files_that_a_job_names(tmp_path, monkeypatch):
     (tmp_path / "setup.py").touch()
     preloads = [str(tmp_path / "setup.py"), "a.module"]
     ours = ["tls_ca_file.pem", "tls_worker_cert.pem", "tls_worker_key.pem", "setup.py"]
+    ours.append("dask-rig-options")
     assert sent(transfer_input_files="env.tar") == ["env.tar", *ours]
     assert sent(should_transfer_files="no") == []
 

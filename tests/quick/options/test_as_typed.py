@@ -1,4 +1,4 @@
-"""Settings arrive as they were typed, or are refused with the mend."""
+"""Settings arrive as they were typed, or are refused with the fix."""
 
 import copy
 import json
@@ -13,7 +13,7 @@ from dask_rig.cli import doctor, run, status, worker
 from dask_rig.cli import plan as plan_command
 from dask_rig.machine.description import load_machine
 from dask_rig.options import config, resolve
-from dask_rig.options.command_line import as_arguments, from_arguments, unpack
+from dask_rig.options.flags import from_flags
 from dask_rig.options.resolve import with_overrides
 from dask_rig.planning import library_threads
 
@@ -117,12 +117,10 @@ def test_entries_of_workers(configured):
         own = with_overrides(options, options.workers[0])
         assert (own.env, own.name, own.nthreads) == ({"V": "8.10", "ON": "true"}, "1.10", 2)
         assert own.worker_kwargs == {"validate": False}
-    from_python = {"workers": [{"env": {"ON": True}}]}
-    assert unpack(as_arguments(from_python)[1]) == from_python
 
 
 @pytest.mark.parametrize(
-    ("given", "mend"),
+    ("given", "fix"),
     [
         ({"memory_limit": 4000}, "as in 4000MB"),
         ({"memory_limit": "512000"}, "as in 512000MB"),
@@ -147,8 +145,8 @@ def test_entries_of_workers(configured):
         ({"host": "inproc://"}, "use distributed.LocalCluster"),
     ],
 )
-def test_the_mend_is_the_right_one(given, mend):
-    with pytest.raises(OptionError, match=mend):
+def test_the_fix_is_the_right_one(given, fix):
+    with pytest.raises(OptionError, match=fix):
         plan(HOST, **given)
 
 
@@ -185,17 +183,17 @@ def test_only_a_switch_takes_the_word_after_it():
     words = ["--name", "--nanny", "1", "--preload", "p", "--own", "True"]
     params = worker.main.make_context("worker", words).params
     assert (params["name"], params["arguments"]) == ("--nanny", ("1", "--own", "True"))
-    given = from_arguments(["--nanny=False", "--rmm-async", "True", "--name", "True"])
+    given = from_flags(["--nanny=False", "--rmm-async", "True", "--name", "True"])
     assert given == {"nanny": False, "rmm_async": True, "name": "True"}
 
 
 @pytest.mark.parametrize("module", [worker, plan_command, run])
 @pytest.mark.parametrize(
-    ("word", "mend"), [("--cores", "give --total-cores"), ("--nanny=maybe", "true or false")]
+    ("word", "fix"), [("--cores", "give --total-cores"), ("--nanny=maybe", "true or false")]
 )
-def test_flags_get_the_same_advice(module, word, mend):
+def test_flags_get_the_same_advice(module, word, fix):
     result = CliRunner().invoke(module.main, [word])
-    assert result.exit_code == 2 and mend in result.output
+    assert result.exit_code == 2 and fix in result.output
 
 
 def test_one_option_sizes_every_thread_pool_unless_its_variable_is_set():

@@ -5,12 +5,14 @@ import signal
 import sys
 import urllib.request
 
+import dask.config
 import distributed
 import psutil
 import pytest
 from distributed import Client
 from support.clusters import events, listening, on, on_each, workers
 from support.labs import uuid_on
+from support.leaks import assert_hidden, command_lines, new_secret
 from support.offspring import start_stubborn_children
 from support.processes import RIG, free_ports, wait_gone, wait_until
 
@@ -72,6 +74,33 @@ def test_each_host_sizes_itself_and_a_lost_one_comes_back(sshd, capfd):
         with pytest.raises(OptionError, match="cannot scale to 3 hosts: there are 2"):
             cluster.scale(hosts=3)
     wait_gone(sshd.processes(), 5)
+
+
+def test_all_output_arrives_and_no_secret_shows(sshd, capfd):
+    secret = new_secret()
+    # Not the shell's last command, so that the shell stays in the list of processes.
+    python = f'python() {{ "{sshd.python("a")}" "$@"; true; }}; python'
+    options = {"env": {"TOKEN": secret}, "prologue": f"export OWN={secret}", "nprocs": 1}
+    options.update(remote_python=python, dashboard_address=None)
+    lines = ["2026-01-01 - train - INFO - epoch 1", "dask-rig answers: 1", "dask-rig has started"]
+
+    def secrets():
+        return {os.environ["TOKEN"], os.environ["OWN"], dask.config.get("storage.token")}
+
+    with dask.config.set({"storage.token": secret}):
+        cluster = SSHCluster("127.0.0.1", sshd.connect_options, **options)
+    with cluster, Client(cluster) as client:
+        assert client.submit(secrets).result() == {secret}
+        shown = (
+            cluster,
+            cluster.scheduler,
+            cluster.workers,
+            cluster.rig_options,
+            client.get_events(),
+        )
+        assert_hidden(secret, command_lines(), *shown)
+        client.submit(print, "\n".join(lines), flush=True).result()
+    assert capfd.readouterr().err.splitlines() == [f"[127.0.0.1] {line}" for line in lines]
 
 
 def test_remote_errors_name_their_host_and_leave_nothing(sshd):
@@ -223,7 +252,7 @@ def test_a_path_to_python_is_quoted_and_shell_text_is_kept():
         "conda run --live-stream python": "conda run --live-stream python",
     }.items():
         (host,) = parse_hosts("a", remote_python=given)
-        assert command_for(host, "x") == f"{start} -m x"
+        assert command_for(host, "x") == (f"{start} -m x", "")
 
 
 def test_hosts_as_people_write_them(tmp_path):

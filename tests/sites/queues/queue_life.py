@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 from distributed import Client
 from support.clusters import events, on_each, workers
+from support.leaks import assert_hidden, command_lines, files_open_to_others, new_secret
 from support.processes import wait_until
 
 from dask_rig import LaunchError, here, jobqueue
 
 SECONDS = 150
+SECRET = new_secret()
 
 
 class Site(NamedTuple):
@@ -27,10 +29,13 @@ class Site(NamedTuple):
     listing: list
     #: What the queue says of a job for which no GPU is left.
     reason: str = ""
+    #: A command that shows all that the queue knows of its jobs.
+    details: list = ()
 
     def cluster(self):
         usual = {"cores": 1, "memory": "2GiB", "host": "127.0.0.1", "dashboard_address": None}
         usual.update(shared_temp_directory="keys", log_directory="logs", poll_interval=1)
+        usual.update(env={"TOKEN": SECRET})
         return getattr(jobqueue, self.cls)(**{**usual, **self.options})
 
 
@@ -85,6 +90,25 @@ def walltime(site, cluster, client):
     assert client.submit(str.upper, held).result(SECONDS) == "HELD"
     assert events(client, "group-expiring")[0]["message"].startswith(f"job {first} ")
     assert not events(client, "group-lost")
+
+
+def lost_answer(site, cluster, client):
+    """The queue takes the job, and its command fails all the same."""
+    submit = cluster.job_cls.submit_command.strip()
+    with open(submit, "w") as file:
+        print(f'#!/bin/sh\n{shutil.which(submit)} "$@" >/dev/null; exit 1', file=file)
+    os.chmod(submit, 0o755)
+    os.environ["PATH"] = f"{os.getcwd()}:{os.environ['PATH']}"
+    cluster.scale(jobs=1)
+    cluster.wait_for_workers(1, timeout=SECONDS)
+    assert not events(client, "group-lost")
+
+    assert client.submit(os.getenv, "TOKEN").result() == SECRET
+    details = subprocess.check_output(site.details, text=True)
+    assert job_ids(cluster)[0].partition(".")[0] in details
+    assert_hidden(SECRET, details, command_lines(), files_open_to_others("."), client.get_events())
+    if scratch := client.submit(os.getenv, "_CONDOR_SCRATCH_DIR").result():
+        assert not os.stat(f"{scratch}/dask-rig-options").st_mode & 0o077
 
 
 def failure(site, cluster, client):

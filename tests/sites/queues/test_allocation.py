@@ -3,14 +3,17 @@
 import json
 import math
 import os
+import struct
 import subprocess
 import sys
 
 import pytest
 from support.labs import need, simulated_host, uuid_on
+from support.leaks import assert_hidden, new_secret
 from support.processes import RIG
 
-from dask_rig.allocation.grants import Grant, Offer, share_out
+from dask_rig import OptionError
+from dask_rig.allocation.grants import Grant, Offer, assign
 from dask_rig.allocation.tasks import this_task
 
 SCRIPT = """
@@ -137,15 +140,82 @@ def test_which_processes_are_tasks():
     assert said == [b"True\n", b"False\n"]
 
 
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "PALS_RANKID=2 PALS_LOCAL_SIZE=4 PMI_RANK=2 PMI_SIZE=8",
+        "PMI_RANK=2 PMI_SIZE=8",
+        "MV2_COMM_WORLD_RANK=2 MV2_COMM_WORLD_SIZE=8",
+        "JSM_NAMESPACE_RANK=2 JSM_NAMESPACE_SIZE=8 PMIX_RANK=2",
+        "FLUX_TASK_RANK=2 FLUX_JOB_SIZE=8 PALS_RANKID=2",
+        "RANK=2 WORLD_SIZE=8 TORCHELASTIC_RUN_ID=none",
+    ],
+)
+def test_other_launchers_also_from_within_a_step_of_srun(variables):
+    own = dict(word.split("=") for word in variables.split())
+    step = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}
+    assert [(task.rank, task.size) for task in map(this_task, [own, step | own])] == [(2, 8)] * 2
+
+
+def pals(folder, rank, tasks):
+    """As its mpiexec sets them with PMIx. The file has the header that Slurm and Flux write."""
+    (folder / "apinfo").write_bytes(struct.pack("iN" + "NNi" * 5, 5, 0, *[0] * 8, tasks, *[0] * 6))
+    variables = {"PALS_RANKID": rank, "PMIX_RANK": rank, "PALS_LOCAL_SIZE": tasks}
+    variables |= {"PALS_APID": folder.name, "PALS_APINFO": folder / "apinfo"}
+    return {name: str(value) for name, value in variables.items()}
+
+
+def test_a_launcher_that_does_not_count_its_tasks_is_refused_until_told(tmp_path):
+    for own in ({"PMIX_RANK": "0"}, {"ALPS_APP_PE": "1"}, {"PALS_RANKID": "0"}, {"PMI_ID": "1"}):
+        with pytest.raises(OptionError, match="give that number as --ntasks, or --alone"):
+            this_task(own)
+        assert this_task(own, ntasks=2).size == 2
+    with pytest.raises(OptionError, match="one of several copies"):
+        this_task({"PBS_NODENUM": "1"})
+    assert this_task({"PBS_NODENUM": "0", "RANK": "1", "WORLD_SIZE": "2"}) is None
+    assert this_task(pals(tmp_path, 0, 1)) is None
+    step = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}
+    assert this_task(step | {"PMIX_RANK": "0"}) is None
+    one, other = (this_task(pals(tmp_path, 1, 2) | {"PALS_APID": id}) for id in "ab")
+    assert one.launch_id != other.launch_id
+
+
+def test_under_pals_the_script_runs_once_and_no_task_shows_a_secret(commands, tmp_path):
+    source = """
+        import os
+        from distributed import Client
+        from support.leaks import assert_hidden, command_lines
+
+        with Client() as client:
+            (secret,) = client.run(os.getenv, "TOKEN").values()
+            assert_hidden(secret, command_lines())
+            print("ran", secret[::-1])
+    """
+    secret, script = new_secret(), commands.write("script.py", source)
+    flags = ["--shared-directory", "meeting", "--nworkers", 1, "--env", f"TOKEN={secret}", script]
+    tasks = [
+        commands.start(*RIG, "run", *flags, env=os.environ | pals(tmp_path, n, 2)) for n in (0, 1)
+    ]
+    assert [task.wait(150) for task in tasks] == [0, 0], tasks[0].output
+    assert [task.output.count(f"ran {secret[::-1]}") for task in tasks] == [1, 0]
+    assert_hidden(secret, *(task.output for task in tasks))
+
+
+def test_a_job_that_asked_for_no_gpu_takes_none_of_those_that_it_sees(slurm, commands):
+    code, output = launch(commands, ["srun", "-N2", "-n2", "--mem=2G"])
+    assert code == 0, output
+    assert [found[:2] for found in found_in(output)] == [["n1", []], ["n2", []]]
+
+
 def offer(gpus, cpus, node="a", node_cores=math.inf):
     return Offer(node, list(gpus), list(cpus), len(cpus), node_cores, 1200)
 
 
-def test_teams_pool_their_cores_and_never_share_a_gpu():
+def test_tasks_pool_their_cores_and_never_share_a_gpu():
     bound = [offer("", [n]) for n in range(4)]
-    assert share_out(bound) == [Grant([0, 1, 2, 3], 4, 1200, None), None, None, None]
+    assert assign(bound) == [Grant([0, 1, 2, 3], 4, 1200, None), None, None, None]
     unbound = [offer(gpu, range(16), node_cores=8) for gpu in "xy"]
-    assert [grant[1:] for grant in share_out(unbound)] == [(4, 600, None)] * 2
+    assert [grant[1:] for grant in assign(unbound)] == [(4, 600, None)] * 2
     overlapping = [
         offer("xy", [0]),
         offer("yz", [1]),
@@ -153,7 +223,7 @@ def test_teams_pool_their_cores_and_never_share_a_gpu():
         offer("", [3]),
         offer("", [0], "b"),
     ]
-    assert share_out(overlapping) == [
+    assert assign(overlapping) == [
         *(Grant([0], 1, 600, None), Grant([1], 1, 600, ["z"]), None, None),
         Grant([0], 1, 1200, None),
     ]

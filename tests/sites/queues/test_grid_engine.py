@@ -14,11 +14,6 @@ from dask_rig.jobqueue import SGECluster
 
 pytestmark = pytest.mark.timeout(600)
 
-# As a site's prolog does it: a job holds a lock on each of its GPUs.
-TAKE_TWO_GPUS = """\
-for pair in 0,1 2,3; do exec 9>gpus-$pair; flock -w 2 9 && break; done
-export CUDA_VISIBLE_DEVICES=$pair"""
-
 
 @pytest.fixture(scope="module")
 def grid_engine(tmp_path_factory):
@@ -33,20 +28,21 @@ def run(grid_engine, commands):
     def run(story, *directives, prologue=(), **options):
         paths = f"export PYTHONPATH={shlex.quote(os.environ['PYTHONPATH'])}"
         options.update(job_script_prologue=[paths, *prologue], job_extra_directives=directives)
-        site = Site("SGECluster", options, ["qdel"], ["qstat"], "offers only hc:gpu=0")
+        site = Site(
+            "SGECluster", options, ["qdel"], ["qstat"], "offers only hc:gpu=0", ["qstat", "-j", "*"]
+        )
         return told(commands, [sys.executable], story, site, os.environ | grid_engine)
 
     return run
 
 
 def test_placement_scaling_and_a_lost_job(run, tmp_path):
-    machine = [f"export {k}={shlex.quote(v)}" for k, v in simulated_host(tmp_path, "m").items()]
+    machine = [f"export {k}={shlex.quote(v)}" for k, v in simulated_host(tmp_path, "sge").items()]
+    # Grid Engine sets no mask, so each job must find two GPUs that the other has not taken.
     # Were the request not divided by the slots, one job would have all four GPUs.
-    output = run(
-        "scaling", "-pe smp 2", cores=2, gpus_per_job=2, prologue=[*machine, TAKE_TWO_GPUS]
-    )
+    output = run("scaling", "-pe smp 2", cores=2, gpus_per_job=2, prologue=machine)
     assert [found[:2] for found in places_in(output)] == sorted(
-        [uuid_on("m", index), 2**30] for index in range(4)
+        [uuid_on("sge", index), 2**30] for index in range(4)
     )
     assert "lowered" not in output and "reserved" not in output
 
@@ -75,3 +71,7 @@ def test_gpus_are_counted_as_the_site_counts_them(grid_engine, monkeypatch):
     assert "--n-workers 1" in script("-l gpu_card=1")
     with pytest.raises(OptionError, match="4 slots cannot have 2 GPUs"):
         script(gpus_per_job=2)
+
+
+def test_a_job_whose_id_was_lost_is_found_and_shows_no_secret(run):
+    run("lost_answer")

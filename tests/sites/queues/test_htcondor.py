@@ -77,9 +77,8 @@ def run(pool):
         exports = [f"export {name}={value}" for name, value in (machine | both).items()]
         options.update(job_script_prologue=[*exports, *prologue], job_extra_directives=directives)
         listing = ["condor_q", "-af", "ClusterId"]
-        described = Site(
-            "HTCondorCluster", {"disk": "100MB", **options}, ["condor_rm"], listing, "no match"
-        )
+        options, details = {"disk": "100MB", **options}, ["condor_q", "-long"]
+        described = Site("HTCondorCluster", options, ["condor_rm"], listing, "no match", details)
         env = os.environ | variables | both
         return told(commands, [*AS_NOBODY, python], story, described, env)
 
@@ -102,3 +101,7 @@ def test_results_outlive_the_walltime(run):
 def test_a_job_that_fails_at_once_says_why(run):
     output = run("failure", {}, prologue=["echo no such module >&2", "exit 3"])
     assert "raised job" in output and "no such module" in output
+
+
+def test_a_job_whose_id_was_lost_is_found_and_its_ad_has_no_secret(run):
+    run("lost_answer", {"should_transfer_files": "YES"})

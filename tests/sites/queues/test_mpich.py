@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 from support.labs import LABS, simulated_host, unpacked, uuid_on
@@ -31,6 +32,13 @@ def mpiexec(commands, tmp_path):
     hydra = [programs / "bin/mpiexec.hydra", "-launcher", "fork", "-localhost", "127.0.0.1"]
     hydra += ["-genv", "LD_PRELOAD", "", "-n", "3"]
 
+    def identities():
+        source = "import os; from dask_rig.allocation.tasks import this_task; "
+        source += "os.write(1, f'{this_task(os.environ).launch_id} '.encode())"
+        process = commands.start(*hydra, sys.executable, "-c", source, env=env)
+        assert process.wait(150) == 0, process.output
+        return process.output.split()
+
     def run(*flags):
         own = ["--shared-directory", "meeting", *flags, commands.write("script.py", SCRIPT)]
         process = commands.start(*hydra, *RIG, "run", "--host", "127.0.0.1", *own, env=env)
@@ -39,6 +47,7 @@ def mpiexec(commands, tmp_path):
         assert not list(tmp_path.glob("meeting/*"))
         return status, process.output
 
+    run.identities = identities
     return run
 
 
@@ -54,3 +63,8 @@ def test_workers_that_cannot_start_end_every_task(mpiexec):
     status, output = mpiexec("--gpus-per-worker", "3")
     assert status == 1, output
     assert output.count("cannot be split evenly") == 1 and "found" not in output
+
+
+def test_two_launches_of_one_command_cannot_be_confused(mpiexec):
+    one, other = mpiexec.identities(), mpiexec.identities()
+    assert one == one[:1] * 3 and other == other[:1] * 3 and one != other

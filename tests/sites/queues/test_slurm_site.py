@@ -1,8 +1,10 @@
 """What large sites ask of SLURMCluster: several nodes, pre-emption, and a patient wait."""
 
+import asyncio
 import contextlib
 import dataclasses
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -13,6 +15,7 @@ from distributed.exceptions import WorkerStartTimeoutError
 from queue_life import job_ids, scatter_everywhere
 from support.clusters import events, on, on_each, workers
 from support.labs import uuid_on
+from support.leaks import assert_hidden, command_lines, files_open_to_others, new_secret
 from support.processes import wait_until
 
 from dask_rig import LaunchError, gang, here
@@ -152,3 +155,24 @@ def test_waiting_jobs_have_a_reason_and_a_start(slurm, caplog, commands):
         pytest.raises(LaunchError, match=r"it can never run: Partition(NodeLimit|Config)\)$"),
     ):
         cluster.wait_for_workers(1, timeout=SECONDS)
+
+
+def test_a_job_whose_id_was_lost_is_found_and_its_nodes_show_no_secret(
+    slurm, tmp_path, monkeypatch
+):
+    (tmp_path / "sbatch").write_text(f'#!/bin/sh\n{shutil.which("sbatch")} "$@" >/dev/null; exit 1')
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    secret = new_secret()
+    with running(nodes_per_job=2, cores=1, env={"TOKEN": secret}) as (cluster, client):
+        cluster.scale(jobs=1)
+        cluster.wait_for_workers(2, timeout=120)
+        assert [job.job_id for job in cluster.workers.values()] == list(slurm.jobs())
+        assert list(client.run(os.getenv, "TOKEN").values()) == [secret] * 2
+        shown = slurm("scontrol", "show", "job"), slurm("scontrol", "write", "batch_script", 1, "-")
+        assert_hidden(secret, *shown, command_lines(), files_open_to_others(tmp_path))
+
+        # An id that Slurm has forgotten is no failure of squeue.
+        asking = cluster.queue_system.survey(cluster._make_job(), ["4711"])
+        assert asyncio.run(asking)["4711"].state == "ended"
+    assert not slurm.jobs()

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import os
-import re
 import shlex
 import signal
 import sys
@@ -12,9 +11,9 @@ import time
 import dask.config
 import psutil
 import pytest
-from dask_jobqueue import core, lsf
 from distributed import Client, Worker
 from support.clusters import events
+from support.leaks import assert_hidden, command_lines, files_open_to_others, new_secret
 from support.processes import is_running, wait_gone, wait_until
 from support.queues import USUAL, described, lines_of
 
@@ -22,8 +21,10 @@ from dask_rig import LaunchError, OptionError, Options, here
 from dask_rig.deploy.remote import with_job_variables
 from dask_rig.jobqueue import HTCondorCluster, LSFCluster, PBSCluster, SGECluster, SLURMCluster
 from dask_rig.jobqueue.backend import Jobs
-from dask_rig.options.command_line import PACKED_FLAG, as_arguments, from_arguments, unpack
-from dask_rig.scaling.backend import Sighting
+from dask_rig.jobqueue.commands import run
+from dask_rig.options.command_line import as_flags
+from dask_rig.options.flags import from_flags
+from dask_rig.scaling.backend import GroupStatus
 
 AWKWARD = "a b'c\"d$HOME;`x`"
 
@@ -31,7 +32,9 @@ AWKWARD = "a b'c\"d$HOME;`x`"
 def worker_options(cls, **options):
     words = shlex.split(lines_of(cls, **options)[-1])
     assert words[:4] == ["exec", sys.executable, "-m", "dask_rig.cli.worker"]
-    return Options(**from_arguments(words[words.index("--managed") + 1 :]))
+    return Options(
+        **from_flags([w for w in words[words.index("--managed") + 1 :] if "--job-" not in w])
+    )
 
 
 @pytest.mark.parametrize(
@@ -152,9 +155,9 @@ def test_options_come_back_from_a_command_line_as_they_were():
         "worker_class": Worker,
         "config": {"a.b": 1},
     }
-    *flags, flag, packed = as_arguments(written)
-    assert (flag, set(unpack(packed))) == (PACKED_FLAG, {"preload", "worker_class", "config"})
-    assert Options(**from_arguments(flags), **unpack(packed)) == Options(**written)
+    flags, rest = as_flags(written)
+    assert set(rest) == {"env", "workers", "preload", "worker_class", "config"}
+    assert Options(**from_flags(flags), **rest) == Options(**written)
 
 
 def test_only_whole_parts_of_a_scratch_path_are_variables(monkeypatch):
@@ -166,13 +169,13 @@ def test_only_whole_parts_of_a_scratch_path_are_variables(monkeypatch):
 def test_htcondor_neither_splits_nor_expands_a_value():
     (line,) = [
         x
-        for x in lines_of(HTCondorCluster, env={"A": "$(Cluster) $$(Name) 'b'"})
+        for x in lines_of(HTCondorCluster, rmm_log_directory="$(Cluster) $$(Name) 'b'")
         if x.startswith("Arg")
     ]
     assert "$(" not in line
     command = line.removeprefix("Arguments = \"-c '").removesuffix("'\"")
     command = command.replace("''", "'").replace('""', '"')
-    assert "A=$(Cluster) $$(Name) 'b'" in shlex.split(command)
+    assert "$(Cluster) $$(Name) 'b'" in shlex.split(command)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +192,7 @@ def test_htcondor_neither_splits_nor_expands_a_value():
 )
 def test_walltimes_are_read_in_each_queues_units(cls, options, seconds):
     cluster = described(cls, **options)
-    assert cluster.queue_system.walltime_of(cluster._dummy_job) == seconds
+    assert cluster.queue_system.walltime_of(cluster._make_job()) == seconds
 
 
 @pytest.fixture
@@ -244,14 +247,14 @@ def test_each_queues_listing_is_read(stand_in, cls, command, output, complaint, 
     stand_in(command, f"printf %s {shlex.quote(output)}; printf %s {shlex.quote(complaint)} >&2")
     cluster = described(cls)
     ids = [f"{n}.0" if cls is HTCondorCluster else str(n) for n in (1, 2, 3, 4)]
-    seen = asyncio.run(cluster.queue_system.survey(cluster._dummy_job, ids))
-    assert [seen.get(id, Sighting(None)).state for id in ids] == states
+    seen = asyncio.run(cluster.queue_system.survey(cluster._make_job(), ids))
+    assert [seen.get(id, GroupStatus(None)).state for id in ids] == states
 
 
 def test_why_a_job_waits_and_until_when(stand_in):
     def seen(cls):
         cluster = described(cls)
-        return asyncio.run(cluster.queue_system.survey(cluster._dummy_job, ["1", "2"]))
+        return asyncio.run(cluster.queue_system.survey(cluster._make_job(), ["1", "2"]))
 
     start = (int(time.time()) // 60 + 90) * 60
     stand_in(
@@ -263,12 +266,12 @@ def test_why_a_job_waits_and_until_when(stand_in):
         """,
     )
     assert seen(PBSCluster) == {
-        "1": Sighting("queued", "Insufficient ngpus", starts_at=start),
-        "2": Sighting("ended", "Can Never Run: ncpus", never_ran=True),
+        "1": GroupStatus("queued", "Insufficient ngpus", starts_at=start),
+        "2": GroupStatus("ended", "Can Never Run: ncpus", never_ran=True),
     }
     when = time.strftime("%b %d %H:%M", time.localtime(start))
     stand_in("bjobs", f"case $3 in *reason*) echo '1|{when}|No slots;';; *) echo 1 PEND;; esac")
-    assert seen(LSFCluster) == {"1": Sighting("queued", "No slots", starts_at=start)}
+    assert seen(LSFCluster) == {"1": GroupStatus("queued", "No slots", starts_at=start)}
     # Slurm says this of job 1 while its other partition is only full.
     row = "PENDING|10:00|N/A|N/A|{}|PartitionTimeLimit"
     stand_in("squeue", f"echo '1|{row.format('gpu,brief')}'; echo '2|{row.format('brief')}'")
@@ -279,7 +282,7 @@ def test_a_cached_listing_neither_loses_a_new_job_nor_requeues_a_running_one(sta
     cluster = described(PBSCluster)
 
     async def submit(name):
-        job = cluster._dummy_job
+        job = cluster._make_job()
         job.job_id = "1"
         return job
 
@@ -316,9 +319,12 @@ def test_two_lsf_nodes_drain_when_all_their_processes_get_sigint_and_then_sigter
     stand_in("bjobs", "exit 1")
     stand_in("bkill", "true")
     options = {**USUAL, "cores": 2, "processes": 1, "dashboard_address": None, "nodes_per_job": 2}
+    options.update(env={"TOKEN": (secret := new_secret())}, shared_temp_directory="private")
     with LSFCluster(1, **options) as cluster, Client(cluster) as client:
         cluster.wait_for_workers(2, timeout=90)
         assert list(client.nthreads().values()) == [min(2, len(os.sched_getaffinity(0)))] * 2
+        assert set(client.run(os.getenv, "TOKEN").values()) == {secret}
+        assert_hidden(secret, command_lines(), files_open_to_others("."))
         held = client.scatter([1, 2, 3, 4])
         (job,) = cluster.workers.values()
         script = psutil.Process(int(job.job_id))
@@ -339,6 +345,7 @@ def test_an_lsf_script_runs_and_is_replaced_ahead_of_a_walltime_that_only_we_kno
         "shift 3; for id; do grep -qs . /proc/$id/cmdline && echo $id RUN || echo $id DONE; done",
     )
     options = {**USUAL, "cores": 1, "dashboard_address": None, "env": {"ODD": AWKWARD}}
+    options["shared_temp_directory"] = "private"
     with LSFCluster(1, walltime="0:00.25", **options) as cluster, Client(cluster) as client:
         cluster.wait_for_workers(1, timeout=60)
         held = client.scatter("held")
@@ -359,20 +366,6 @@ def test_an_lsf_script_runs_and_is_replaced_ahead_of_a_walltime_that_only_we_kno
     wait_gone([own for own, line in lines if f"name {cluster.name}" in " ".join(line)], 45)
 
 
-@pytest.mark.parametrize(
-    ("owner", "needed"),
-    [
-        (core.Job._submit_job, "await self._call("),
-        (core.Job.job_script, "self._command_template"),
-        (core.Job.__init__, "self._job_script_prologue = "),
-        (core.JobQueueCluster.__init__, "self._job_kwargs = "),
-        (lsf.LSFJob._submit_job, '" 2> /dev/null"]'),
-    ],
-)
-def test_dask_jobqueue_still_has(owner, needed):
-    assert needed in re.sub(r"\s+", " ", inspect.getsource(owner))
-
-
 def test_requests_that_cannot_be_read_or_dropped_are_refused():
     reserved = {"job_extra_directives": ['-R "rusage[ngpus_physical=2]"']}
     with pytest.raises(OptionError, match="gpus_per_job"):
@@ -380,3 +373,93 @@ def test_requests_that_cannot_be_read_or_dropped_are_refused():
     assert "-gpu " not in described(LSFCluster, gpus_per_job=2, **reserved).job_script()
     with pytest.raises(OptionError, match="'request_gpus', which cannot be skipped"):
         described(HTCondorCluster, gpus_per_job=2, job_directives_skip=["request_gpus"])
+
+
+def test_secrets_reach_the_nodes_of_a_pbs_job_on_no_command_line(stand_in):
+    """The queue is a stand-in, whose pbsdsh passes on no variables."""
+    stand_in(
+        "qsub", 'cp "$1" job.$$; chmod 600 job.$$; setsid sh job.$$ >log.$$ 2>&1 & echo $!.head'
+    )
+    stand_in(
+        "pbsdsh",
+        """shift; for host in a b; do env -u OWN SLURMD_NODENAME=$host "$@" & done; wait""",
+    )
+    stand_in("qstat", "true")
+    stand_in("qdel", 'kill -TERM "-$1"')
+    secret = new_secret()
+    options = {**USUAL, "cores": 1, "dashboard_address": None, "shared_temp_directory": "private"}
+    prologue = [f"export OWN={secret} PATH={shlex.quote(os.environ['PATH'])}"]
+    options.update(nodes_per_job=2, env={"TOKEN": secret}, job_script_prologue=prologue)
+    with PBSCluster(1, **options) as cluster, Client(cluster) as client:
+        cluster.wait_for_workers(2, timeout=90)
+        for name in ("TOKEN", "OWN"):
+            assert list(client.run(os.getenv, name).values()) == [secret] * 2
+        shown = [client.get_worker_logs(), client.get_events(), client.scheduler_info()]
+        assert "pbsdsh" in command_lines()
+        assert_hidden(secret, command_lines(), files_open_to_others("."), *shown)
+        script = psutil.Process(int(next(iter(cluster.workers.values())).job_id))
+        everything = script.children(recursive=True)
+    wait_gone(everything, 60)
+    assert not os.listdir("private")
+
+
+def test_a_secret_that_is_typed_as_a_flag_leaves_the_command_line(scheduler, commands):
+    secret = new_secret()
+    flags = ["--env", f"A={secret}", f"--env=B={secret}", "--nworkers", 1, "--host", "127.0.0.1"]
+    launcher = commands.worker(scheduler.scheduler.address, *flags)
+    launcher.wait_for("all workers have joined")
+    assert [*scheduler.run(os.getenv, "A").values(), *scheduler.run(os.getenv, "B").values()] == [
+        secret
+    ] * 2
+    assert_hidden(secret, command_lines(), launcher.output)
+    launcher.send_signal(signal.SIGINT)
+    launcher.wait(60)
+
+
+LOST_ANSWERS = {
+    PBSCluster: {
+        "qsub": r"""printf 'Job Id: 7.head\n    Submit_arguments = \n\t%s' $1 >taken""",
+        "qselect": "echo 6.head 7.head",
+        "qstat": "printf 'Job Id: 6.head\\n    Submit_arguments = other.sh\\n'; cat listed",
+        "qdel": 'echo "$@" >>cancelled; : >listed',
+    },
+    LSFCluster: {
+        "bsub": "sed -n 's/#BSUB -Jd/7/p' >taken",
+        "bjobs": "echo 6 -; cat listed",
+        "bkill": 'echo "$@" >>cancelled; : >listed',
+    },
+}
+
+
+@pytest.mark.parametrize("cls", LOST_ANSWERS)
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_job_whose_submission_timed_out_is_kept_or_else_cancelled(
+    stand_in, monkeypatch, tmp_path, cls, is_late
+):
+    """The queues are stand-ins. Real ones are in tests/sites."""
+    for name, body in LOST_ANSWERS[cls].items():
+        hang = f"; {'' if is_late else 'cp taken listed; '}exec sleep 600"
+        stand_in(name, body + hang * name.endswith("sub"))
+    (tmp_path / "listed").touch()
+    monkeypatch.setattr("dask_rig.jobqueue.commands.COMMAND_SECONDS", 2.0)
+    cluster = described(cls)
+    jobs = Jobs(cluster.queue_system, cluster._make_job, None, 1, None)
+
+    async def main():
+        if is_late:
+            with pytest.raises(LaunchError, match="did not answer within 2 s"):
+                await jobs.start("a", lambda: True)
+            (tmp_path / "taken").replace(tmp_path / "listed")
+        else:
+            await jobs.start("a", lambda: True)
+            assert jobs.label("a") == "job 7"
+        await jobs.stop(["a"])
+        await jobs.close()
+
+    asyncio.run(main())
+    assert (tmp_path / "cancelled").read_text() == "7\n"
+
+
+def test_the_submitting_hosts_gpus_are_not_passed_on(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert "CUDA_VISIBLE_DEVICES" not in asyncio.run(run(["env"])).output

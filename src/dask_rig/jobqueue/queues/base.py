@@ -10,10 +10,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from dask_rig._upstream import jobqueue as upstream
 from dask_rig.errors import OptionError
-from dask_rig.scaling.backend import Sighting
+from dask_rig.jobqueue import shell
+from dask_rig.scaling.backend import GroupStatus
 
 #: Of a job that the queue says nothing about. It has ended, unless the listing is older than it.
-UNLISTED = Sighting("ended", "the queue no longer lists it")
+UNLISTED = GroupStatus("ended", "the queue no longer lists it")
 
 
 class GpuRequest(NamedTuple):
@@ -54,6 +55,22 @@ class QueueSystem(abc.ABC):
         """The signals, besides SIGTERM, that tell this job of its end."""
         return []
 
+    def passes_prologue(self, nodes: int) -> bool:
+        """Whether a command, rather than a script, has to take the prologue to a node."""
+        return nodes > 1 and not self.passes_environment
+
+    def source(self, path: str) -> str:
+        """Shell text that runs that file, which `send_files` was given."""
+        return shell.source(self.join([path]))
+
+    def add_tag(self, job: Any) -> None:
+        """Makes `job.tag` show in `own_jobs`. Most queues show the script's name, which has it."""
+        return
+
+    @abc.abstractmethod
+    async def own_jobs(self, job: Any) -> dict[str, str]:
+        """For the id of each of this user's jobs that has not ended, text with its tag, if any."""
+
     def send_files(self, job: Any, paths: Sequence[str]) -> None:
         """Most queues count on a shared disk."""
         return
@@ -70,7 +87,7 @@ class QueueSystem(abc.ABC):
         """In seconds."""
 
     @abc.abstractmethod
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, Sighting]:
+    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
         """By id. `job` is any one of them."""
 
     @abc.abstractmethod

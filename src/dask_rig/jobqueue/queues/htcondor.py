@@ -10,11 +10,13 @@ from typing import Any
 
 from dask_rig._upstream import jobqueue as upstream
 from dask_rig.errors import OptionError
-from dask_rig.jobqueue import commands
+from dask_rig.jobqueue import commands, shell
 from dask_rig.jobqueue.queues.base import GpuRequest, QueueSystem, log_folder
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 
 _IDLE, _REMOVED, _COMPLETED, _HELD = "1", "3", "4", "5"
+# Hold code 16 only means that the job's input is still being spooled.
+_STATUS = "ifThenElse(JobStatus==5&&HoldReasonCode=?=16,1,JobStatus)"
 _REASON = "ifThenElse(JobStatus==5,HoldReason,LastRejMatchReason)"
 _MODEL = re.compile(r'DeviceName\s*==\s*"([^"]*)"')
 
@@ -42,6 +44,22 @@ class HTCondor(QueueSystem):
         names = ("killsig", "removekillsig", "holdkillsig")
         return [name.strip('"') for name in (_setting(job, own) for own in names) if name]
 
+    def passes_prologue(self, nodes: int) -> bool:
+        """There is no script, and any user of the pool can read a job's arguments."""
+        return True
+
+    def source(self, path: str) -> str:
+        copy = f'"$_CONDOR_SCRATCH_DIR"/{os.path.basename(path)}'
+        choice = f"prologue={copy}; test -r {copy} || prologue={self.join([path])}"
+        return "; ".join([choice, shell.source('"$prologue"')])
+
+    def add_tag(self, job: Any) -> None:
+        job.job_header_dict["MY.DaskRigTag"] = f'"{job.tag}"'
+
+    async def own_jobs(self, job: Any) -> dict[str, str]:
+        ours = ["-constraint", f"DaskRigTag=!=undefined&&JobStatus!={_REMOVED}"]
+        return commands.by_first_word(await _condor_q(job, *ours, "-af:j", "DaskRigTag"))
+
     def send_files(self, job: Any, paths: Sequence[str]) -> None:
         """Where the pool turns out to share our disk, HTCondor sends none, and none is needed."""
         paths = list(dict.fromkeys(paths))
@@ -63,7 +81,7 @@ class HTCondor(QueueSystem):
         return shlex.join(words).replace("$", "$''")
 
     def finish_script(self, job: Any, command: str) -> None:
-        upstream.set_command(job, "; ".join([*upstream.prologue_of(job), command]))
+        upstream.set_command(job, command)
         if folder := job.job_header_dict.get("LogDirectory"):
             job.job_header_dict["LogDirectory"] = str(folder).replace("$", "$(DOLLAR)")
 
@@ -84,22 +102,25 @@ class HTCondor(QueueSystem):
         limits = (_setting(job, name) for name in ("allowedexecuteduration", "maxruntime"))
         return min((float(limit) for limit in limits if limit and limit.isdigit()), default=None)
 
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, Sighting]:
-        # Whatever picks the schedd for condor_rm picks it for condor_q.
-        words = shlex.split(job.cancel_command)
-        pairs = itertools.pairwise(words)
-        schedd = [word for pair in pairs if pair[0] in ("-name", "-pool") for word in pair]
-        answer = await commands.run(["condor_q", *schedd, *ids, "-af:j", "JobStatus", _REASON])
-        rows = re.findall(r"^\s*(\d+\.\d+)\s+(\d)\s+(.*)$", answer.checked(), re.MULTILINE)
-        return dict.fromkeys(ids, Sighting("ended")) | {id: _sighting(*rest) for id, *rest in rows}
+    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
+        listing = await _condor_q(job, *ids, "-af:j", _STATUS, _REASON)
+        rows = re.findall(r"^\s*(\d+\.\d+)\s+(\d)\s+(.*)$", listing, re.MULTILINE)
+        return dict.fromkeys(ids, GroupStatus("ended")) | {id: _status(*rest) for id, *rest in rows}
 
     async def logs_of(self, job: Any) -> list[Path]:
         return [log_folder(job) / f"worker-{job.job_id}.{stream}" for stream in ("err", "out")]
 
 
-def _sighting(status: str, reason: str) -> Sighting:
-    if status == _IDLE or (status == _HELD and "Spooling" in reason):
-        return Sighting("queued", "" if reason == "undefined" else reason.strip())
+async def _condor_q(job: Any, *arguments: str) -> str:
+    # Whatever picks the schedd for condor_rm picks it for condor_q.
+    pairs = itertools.pairwise(shlex.split(job.cancel_command))
+    schedd = [word for pair in pairs if pair[0] in ("-name", "-pool") for word in pair]
+    return (await commands.run(["condor_q", *schedd, *arguments])).checked()
+
+
+def _status(status: str, reason: str) -> GroupStatus:
+    if status == _IDLE:
+        return GroupStatus("queued", "" if reason == "undefined" else reason.strip())
     if status == _HELD:
-        return Sighting("ended", f"it was put on hold: {reason}")
-    return Sighting("ended" if status in (_REMOVED, _COMPLETED) else "running")
+        return GroupStatus("ended", f"it was put on hold: {reason}")
+    return GroupStatus("ended" if status in (_REMOVED, _COMPLETED) else "running")

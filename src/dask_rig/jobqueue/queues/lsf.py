@@ -15,12 +15,12 @@ from dask_rig.jobqueue.queues.base import (
     needs_node_launcher,
     seconds_in,
 )
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 
 _STATES = {
-    **dict.fromkeys(("PEND", "PSUSP", "WAIT", "PROV"), Sighting("queued")),
-    **dict.fromkeys(("RUN", "USUSP", "SSUSP"), Sighting("running")),
-    **{state: Sighting("ended", state) for state in ("DONE", "EXIT", "ZOMBI")},
+    **dict.fromkeys(("PEND", "PSUSP", "WAIT", "PROV"), GroupStatus("queued")),
+    **dict.fromkeys(("RUN", "USUSP", "SSUSP"), GroupStatus("running")),
+    **{state: GroupStatus("ended", state) for state in ("DONE", "EXIT", "ZOMBI")},
 }
 # That variable has each host, and then its slots.
 _BLAUNCH = """blaunch -z "$(printf '%s %.0s' $LSB_MCPU_HOSTS)" -no-shell"""
@@ -84,7 +84,18 @@ class Lsf(QueueSystem):
         found = [value for value in self.values_of(job, "-W") if value[:1].isdigit()]
         return seconds_in(found[-1].partition("/")[0], (3600, 60)) if found else None
 
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, Sighting]:
+    def add_tag(self, job: Any) -> None:
+        """bsub reads the script from its input, and so keeps no name."""
+        if not any(self.values_of(job, "-Jd")):
+            self.add_directive(job, f"-Jd {job.tag}")
+
+    async def own_jobs(self, job: Any) -> dict[str, str]:
+        answer = await commands.run(["bjobs", "-noheader", "-o", "jobid job_description"])
+        # In some versions, only these words tell an empty listing from a failure.
+        is_empty = "No unfinished job found" in answer.complaint + answer.output
+        return {} if is_empty else commands.by_first_word(answer.checked())
+
+    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
         answer = await commands.run(["bjobs", "-noheader", "-o", "jobid stat", *ids])
         gone = re.findall(r"Job <(\d+)> is not found", answer.complaint + answer.output)
         rows = re.findall(r"^(\d+)\s+(\w+)", answer.output, re.MULTILINE)
@@ -97,7 +108,7 @@ class Lsf(QueueSystem):
         return [Path(name.replace("%J", job.job_id)) for name in names]
 
 
-async def _why_waiting(ids: Sequence[str]) -> dict[str, Sighting]:
+async def _why_waiting(ids: Sequence[str]) -> dict[str, GroupStatus]:
     """Asked apart, since an older bjobs refuses fields that it lacks."""
     if not ids:
         return {}
@@ -105,7 +116,7 @@ async def _why_waiting(ids: Sequence[str]) -> dict[str, Sighting]:
     answer = await commands.run(["bjobs", "-noheader", "-o", fields, *ids])
     rows = re.findall(r"^(\d+)\|(.*?)\|(.*)$", answer.output, re.MULTILINE)
     return {
-        id: Sighting("queued", reason.strip("-; "), starts_at=_next(start))
+        id: GroupStatus("queued", reason.strip("-; "), starts_at=_next(start))
         for id, start, reason in rows
         if id in ids
     }

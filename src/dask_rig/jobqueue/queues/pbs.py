@@ -1,5 +1,6 @@
 """PBS Professional, OpenPBS and Torque."""
 
+import getpass
 import glob
 import re
 from collections.abc import Mapping, Sequence
@@ -18,13 +19,13 @@ from dask_rig.jobqueue.queues.base import (
     needs_node_launcher,
     seconds_in,
 )
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 
 _STATES = {
-    **dict.fromkeys("QHWT", Sighting("queued")),
-    **dict.fromkeys("RSUB", Sighting("running")),
-    **dict.fromkeys("CFX", Sighting("ended")),
-    "E": Sighting("ending"),
+    **dict.fromkeys("QHWT", GroupStatus("queued")),
+    **dict.fromkeys("RSUB", GroupStatus("running")),
+    **dict.fromkeys("CFX", GroupStatus("ended")),
+    "E": GroupStatus("ending"),
 }
 
 
@@ -90,18 +91,21 @@ class Pbs(QueueSystem):
         found = re.findall(r"\bwalltime=([\d:.]+)", self._resources(job))
         return seconds_in(found[-1], (86400, 3600, 60, 1)) if found else None
 
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, Sighting]:
+    async def own_jobs(self, job: Any) -> dict[str, str]:
+        ids = (await commands.run(["qselect", "-u", getpass.getuser()])).checked().split()
+        return _by_id((await commands.run(["qstat", "-f", *ids])).output) if ids else {}
+
+    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
         # It fails if any of them has finished, and names those in its complaint.
         answer = await commands.run(["qstat", "-f", *ids])
         seen = {}
-        for words, sighting in [("Unknown Job", UNLISTED), ("has finished", Sighting("ended"))]:
+        for words, status in [("Unknown Job", UNLISTED), ("has finished", GroupStatus("ended"))]:
             lines = " ".join(line for line in answer.complaint.splitlines() if words in line)
-            seen.update({id: sighting for id in re.findall(r"(?<!\S)\d+\b", lines) if id in ids})
-        # A long value goes on after a tab.
-        for text in answer.output.replace("\n\t", "").split("Job Id: ")[1:]:
+            seen.update({id: status for id in re.findall(r"(?<!\S)\d+\b", lines) if id in ids})
+        for id, text in _by_id(answer.output).items():
             fields = dict(re.findall(r"^\s*([\w.]+) = (.*)$", text, re.MULTILINE))
             if (state := fields.get("job_state", "").strip()) in _STATES:
-                seen[re.split(r"\D", text, maxsplit=1)[0]] = _sighting(state, fields)
+                seen[id] = _status(state, fields)
         return seen
 
     async def logs_of(self, job: Any) -> list[Path]:
@@ -110,11 +114,17 @@ class Pbs(QueueSystem):
         return [path for pattern in patterns for path in log_folder(job).glob(pattern)]
 
 
-def _sighting(state: str, fields: Mapping[str, str]) -> Sighting:
+def _by_id(listing: str) -> dict[str, str]:
+    """Of `qstat -f`, in which a long value goes on after a tab."""
+    entries = listing.replace("\n\t", "").split("Job Id: ")[1:]
+    return {re.split(r"\D", text, maxsplit=1)[0]: text for text in entries}
+
+
+def _status(state: str, fields: Mapping[str, str]) -> GroupStatus:
     if _STATES[state].state != "queued":
         return _STATES[state]
     comment = fields.get("comment", "held" if state == "H" else "")
     if comment.startswith("Can Never Run"):
-        return Sighting("ended", comment, never_ran=True)
+        return GroupStatus("ended", comment, never_ran=True)
     start = local_time(fields.get("estimated.start_time", ""), "%a %b %d %H:%M:%S %Y")
-    return Sighting("queued", comment.removeprefix("Not Running: "), starts_at=start)
+    return GroupStatus("queued", comment.removeprefix("Not Running: "), starts_at=start)

@@ -18,7 +18,7 @@ from dask_rig.jobqueue.queues.base import (
     needs_node_launcher,
     seconds_in,
 )
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 
 _ASKING_SECONDS = 30.0
 _GPUS = re.compile(r"(?<![^,])(n?gpus?|gpu_card|cuda)=(\d*\.?\d+)", re.IGNORECASE)
@@ -98,17 +98,24 @@ class Sge(QueueSystem):
         found = re.findall(r"\bh_rt=([\d:]+)", ",".join(self.values_of(job, "-l")))
         return seconds_in(found[-1], (3600, 60, 1)) if found else None
 
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, Sighting]:
+    async def own_jobs(self, job: Any) -> dict[str, str]:
+        if not (ids := _rows((await commands.run(["qstat"])).checked())):
+            return {}
+        details = (await commands.run(["qstat", "-j", ",".join(ids)])).output
+        entries = re.split(r"^job_number:", details, flags=re.MULTILINE)[1:]
+        return {text.split()[0]: text for text in entries}
+
+    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
         rows = _rows((await commands.run(["qstat"])).checked())
-        seen = {id: _sighting(rows.get(id), id) for id in ids}
+        seen = {id: _status(rows.get(id), id) for id in ids}
         if UNLISTED in seen.values():
             finished = _rows((await commands.run(["qstat", "-s", "z"])).output)
-            seen.update({id: Sighting("ended") for id in ids if id in finished.keys() - rows})
+            seen.update({id: GroupStatus("ended") for id in ids if id in finished.keys() - rows})
         # Its jobs are alike, and what is said of each is long.
         if waiting := [id for id in ids if seen[id].state == "queued"]:
             told = (await commands.run(["qstat", "-j", waiting[0]])).output
             if why := re.search(r"^scheduling info:\s+(?!\(Collecting)(\S.*)", told, re.MULTILINE):
-                seen.update(dict.fromkeys(waiting, Sighting("queued", why[1])))
+                seen.update(dict.fromkeys(waiting, GroupStatus("queued", why[1])))
         return seen
 
     async def logs_of(self, job: Any) -> list[Path]:
@@ -137,11 +144,11 @@ def _rows(listing: str) -> dict[str, str]:
     return dict(re.findall(r"^\s*(\d+)\s+\S+\s+\S+\s+\S+\s+(\w+)", listing, re.MULTILINE))
 
 
-def _sighting(state: str | None, id: str) -> Sighting:
+def _status(state: str | None, id: str) -> GroupStatus:
     if state is None:
         return UNLISTED
     if "E" in state:
-        return Sighting("ended", f"it is in the error state; qstat -j {id} says why")
+        return GroupStatus("ended", f"it is in the error state; qstat -j {id} says why")
     if "d" in state:
-        return Sighting("ending")
-    return Sighting("queued" if "q" in state else "running")
+        return GroupStatus("ending")
+    return GroupStatus("queued" if "q" in state else "running")

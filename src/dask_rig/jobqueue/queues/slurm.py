@@ -1,5 +1,6 @@
 """Slurm."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 from dask_rig.errors import OptionError
 from dask_rig.jobqueue import commands
 from dask_rig.jobqueue.queues.base import UNLISTED, GpuRequest, QueueSystem, is_skipped, seconds_in
-from dask_rig.scaling.backend import Sighting
+from dask_rig.scaling.backend import GroupStatus
 
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
 _ENDED = (
@@ -126,15 +127,22 @@ class Slurm(QueueSystem):
     def cancel_command(self, job: Any) -> list[str]:
         return [*super().cancel_command(job), *self._cluster_flags(job)]
 
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, Sighting]:
+    async def own_jobs(self, job: Any) -> dict[str, str]:
+        flags = ["--noheader", "--all", f"--user={os.getuid()}", "--format=%i %o"]
+        answer = await commands.run(["squeue", *flags, *self._cluster_flags(job)])
+        return commands.by_first_word(answer.checked())
+
+    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
         flags = ["--noheader", "--all", "--states=all", "--format=%i|%T|%L|%S|%e|%P|%r"]
+        # squeue fails for a lone id that it has forgotten, but not for a list.
+        jobs = f"--jobs={','.join([*ids, ids[0]])}"
         answer = await commands.run(
-            ["squeue", *flags, *self._cluster_flags(job), f"--jobs={','.join(ids)}"],
+            ["squeue", *flags, *self._cluster_flags(job), jobs],
             env={"SLURM_TIME_FORMAT": "%s"},
         )
-        listing = "" if "Invalid job id" in answer.complaint else answer.checked()
+        listing = answer.checked()
         rows = [line.split("|", 6) for line in listing.splitlines() if line.count("|") >= 6]
-        return dict.fromkeys(ids, UNLISTED) | {id: _sighting(*rest) for id, *rest in rows}
+        return dict.fromkeys(ids, UNLISTED) | {id: _status(*rest) for id, *rest in rows}
 
     async def logs_of(self, job: Any) -> list[Path]:
         shown = await commands.run(
@@ -164,22 +172,22 @@ def _sum_of(items: Sequence[str]) -> GpuRequest:
     return GpuRequest(number, (models.pop() or None) if len(models) == 1 else None)
 
 
-def _sighting(state: str, left: str, start: str, end: str, queues: str, reason: str) -> Sighting:
+def _status(state: str, left: str, start: str, end: str, queues: str, reason: str) -> GroupStatus:
     note = state if reason in ("None", state) else f"{state}: {reason}"
     if state in _QUEUED:
         # With several partitions the reason is only one's, and another may yet take the job.
         if _NEVER_RUNS.search(reason) and "," not in queues:
-            return Sighting("ended", f"it can never run: {reason}", never_ran=True)
+            return GroupStatus("ended", f"it can never run: {reason}", never_ran=True)
         why = reason if reason != "None" else "" if state == "PENDING" else state
-        return Sighting("queued", why, starts_at=int(start) if start.isdigit() else None)
+        return GroupStatus("queued", why, starts_at=int(start) if start.isdigit() else None)
     if state in _ENDED:
-        return Sighting("ended", note, was_taken_away=state in _TAKEN_AWAY)
+        return GroupStatus("ended", note, was_taken_away=state in _TAKEN_AWAY)
     if state == "COMPLETING":
-        return Sighting("ending", "" if reason == "None" else reason)
+        return GroupStatus("ending", "" if reason == "None" else reason)
     seconds = seconds_in(left.replace("-", ":"), (86400, 3600, 60, 1))
     # A pre-emption moves the end, but not the time left. With no limit, the end is a year away.
     if state == "RUNNING" and end.isdigit():
         until_end = int(end) - time.time()
         if until_end < (seconds or _UNLIMITED_SECONDS) - _CLOCK_SECONDS:
             seconds = max(0.0, until_end)
-    return Sighting("running", seconds_left=seconds)
+    return GroupStatus("running", seconds_left=seconds)
