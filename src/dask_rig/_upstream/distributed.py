@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import distributed.system_monitor
-import distributed.worker
 from dask import _task_spec as task_spec
 from dask.typing import Key
 from distributed import (
@@ -44,16 +42,6 @@ logger = logging.getLogger("dask_rig")
 DaskThreadPoolExecutor = threadpoolexecutor.ThreadPoolExecutor
 #: Such as `client.scheduler`. Its attributes call the scheduler's handlers.
 SchedulerRpc = PooledRPCCall | rpc
-
-
-def key_run_by(function: Callable[..., Any]) -> Any:
-    """The task's key if this, given to a worker's executor, is the closure that runs a task."""
-    if getattr(function, "__module__", None) != "distributed.utils":
-        return None
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    if "func" not in cells or cells["func"].cell_contents is not distributed.worker._run_task:
-        return None
-    return cells["args"].cell_contents[3]
 
 
 def runs_in_executor(worker: Worker, key: Key) -> bool:

@@ -1,7 +1,6 @@
 """Every check that speaks to NVIDIA's driver, or reads CUDA's variables."""
 
 import contextlib
-import ctypes
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 import psutil
 
 from dask_rig.doctor.findings import Finding, ok, problem, warning
-from dask_rig.errors import OptionError
+from dask_rig.errors import DriverError, OptionError
 from dask_rig.machine import Machine
+from dask_rig.machine.cuda_driver import call
 from dask_rig.machine.mask import cuda_order, read_mask
 from dask_rig.machine.nvidia import optional
 from dask_rig.planning import Plan, Slot
@@ -26,12 +26,11 @@ _IN_A_CONTAINER = "in a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utilit
 
 def cuda_version() -> tuple[int, int] | None:
     """The newest CUDA that the driver library runs. Asking does not initialise it."""
-    number = ctypes.c_int()
     try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
-    except OSError:
+        number = call("cuDriverGetVersion")
+    except DriverError:
         return None
-    return (number.value // 1000, number.value % 1000 // 10) if number.value else None
+    return (number // 1000, number % 1000 // 10) if number else None
 
 
 @contextlib.contextmanager
@@ -184,13 +183,13 @@ def through_gpu(data: bytes) -> bytes:
     """In a worker: onto its GPU and back, by the copies that spilling makes."""
     from dask_rig.store import Span, serialization
     from dask_rig.store.copying import Piece
-    from dask_rig.store.pinned import CHUNK, call
+    from dask_rig.store.pinned import CHUNK
 
     view = memoryview(bytearray(data))
     span = Span(int(call("cuMemAlloc", len(data))), len(data))
     try:
         pieces = [Piece(view[start : start + CHUNK]) for start in range(0, len(data), CHUNK)]
-        serialization.landing.copier.to_device([span], [pieces])
-        return b"".join(piece.view for piece in serialization.landing.copier.to_host([span])[0])
+        serialization.process.copier.to_device([span], [pieces])
+        return b"".join(piece.view for piece in serialization.process.copier.to_host([span])[0])
     finally:
         call("cuMemFree", span.pointer)
