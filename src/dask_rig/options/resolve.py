@@ -9,9 +9,9 @@ from dask_rig.errors import OptionError, UnknownOptionError, nearest
 from dask_rig.options import config
 from dask_rig.options.conflicts import refuse_conflicts
 from dask_rig.options.declarations import DECLARATIONS, Options
-from dask_rig.options.meaning import meant
 from dask_rig.options.names import CANONICAL, advice
 from dask_rig.options.names import canonical as canonical
+from dask_rig.options.spelling import as_typed
 
 CONFIG_VERSION = 1
 
@@ -77,7 +77,7 @@ def _by_canonical_name(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[s
 def _as_fields(given: Mapping[str, Any], worker_class: Any = None) -> dict[str, Any]:
     known, unknown = _by_canonical_name(given)
     if isinstance(known.get("workers"), str):
-        known["workers"] = meant("workers", known["workers"])
+        known["workers"] = as_typed("workers", known["workers"], [known["workers"]])
     if unknown:
         named, takes_more = _worker_parameters(known.get("worker_class", worker_class))
         valid = [*CANONICAL, *named]

@@ -54,8 +54,18 @@ def test_variables_for_workers_from_a_file(configured):
     assert options.env == options.workers[0]["env"] == typed
     with pytest.raises(OptionError, match=r"value of CARDS.*quote it"):
         configured("rig: {env: {CARDS: [0, 1]}}")
-    with pytest.raises(OptionError, match="holds itself"):
-        configured("rig: {env: {A: &a [*a]}}")
+    for text in ("env: {A: &a [*a]}", "preload: &a [*a]", "workers: &a [*a]"):
+        with pytest.raises(OptionError):
+            configured(f"rig: {{{text}}}")
+    (own,) = configured("rig: {workers: [{env: {ON: 1.0, 3: x, a-b: y}}]}").workers
+    assert own["env"] == {"ON": "1.0", "3": "x", "a-b": "y"}
+
+
+@pytest.mark.parametrize(
+    ("text", "gpus"), [("1", (1,)), ("0,1", (0, 1)), ("[1, 0]", (1, 0)), ("none", "none")]
+)
+def test_gpus_in_a_variable_are_read_as_the_flag_is(configured, text, gpus):
+    assert configured(RIG__GPUS=text).gpus == gpus
 
 
 def test_a_variable_beats_a_file_and_a_program_beats_both(configured):
