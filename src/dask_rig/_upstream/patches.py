@@ -134,6 +134,7 @@ def table() -> dict[str, Patch]:
 
 _SCHEDULER, _WORKER = "distributed:Scheduler", "distributed:Worker"
 _SHUFFLE = "distributed.shuffle._core:ShuffleRun"
+_RECHUNK = "distributed.shuffle._rechunk"
 _SHUFFLE_PLUGIN = "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin"
 _MONITOR = "distributed.system_monitor:SystemMonitor"
 _NVML = "distributed.diagnostics.nvml"
@@ -212,10 +213,10 @@ ADAPTIVE_TARGET = Patch(
     "correctness",
     (Has(f"{_SCHEDULER}.adaptive_target", "target_duration"),),
 )
-HIDE_DEPOTS = Patch(
+HIDE_HANDOVER_STORES = Patch(
     "scheduler",
     "The handlers `broadcast` and `ncores`, and `Scheduler.restart_workers`",
-    "A [depot](processes.md) only holds data, so `client.run`, `client.nthreads` and "
+    "A [handover store](processes.md) only holds data, so `client.run`, `client.nthreads` and "
     "`client.restart` must not take it for a worker.",
     "correctness",
     (
@@ -224,6 +225,14 @@ HIDE_DEPOTS = Patch(
         Has(f"{_SCHEDULER}.restart_workers", "workers"),
         Uses(f"{_SCHEDULER}.restart", "restart_workers"),
     ),
+)
+CONFIRM_RETIREMENT = Patch(
+    "scheduler",
+    "The handler `retire_workers`",
+    "Dask would count a copy on a frozen worker, so the other holders are asked first, and a "
+    "result is copied if none of them answers.",
+    "correctness",
+    (Has(f"{_SCHEDULER}.retire_workers", "workers names close_workers remove stimulus_id"),),
 )
 AWAIT_PROXIED_REQUESTS = Patch(
     "scheduler",
@@ -248,7 +257,8 @@ LOOSE_RESTRICTIONS = Patch(
 SHUFFLE_RECEIVERS = Patch(
     "scheduler",
     "The shuffle plugin's `_calculate_worker_for`",
-    "Dask would assign a P2P shuffle's outputs to depots and leaving workers, which run no tasks.",
+    "Dask would assign a P2P shuffle's outputs to workers that cannot run them: handover stores, "
+    "leaving workers, and those without the resources that the shuffle asks for.",
     "correctness",
     (
         Uses(f"{_SHUFFLE_PLUGIN}._create", "_calculate_worker_for"),
@@ -421,15 +431,28 @@ SHUFFLE_IN_MEMORY = Patch(
     "worker",
     "`DiskShardsBuffer` in `distributed.shuffle._core`",
     "A P2P shuffle's shards [start in memory](speed.md#shuffles-and-rechunks), and go to disk when "
-    "memory is short.",
+    "the host's spare memory is used up.",
     "speed",
     (
         Uses(f"{_SHUFFLE}.__init__", "DiskShardsBuffer directory read"),
         Has("distributed.shuffle._disk:DiskShardsBuffer._process", "id shards"),
         Uses("distributed.shuffle._disk:DiskShardsBuffer.read", "_inputs_done raise_on_exception"),
+        Has("distributed.shuffle._disk:DiskShardsBuffer.process", "id shards size"),
         Has(f"{_SHUFFLE}.deserialize"),
     ),
     "dask/distributed#7572",
+)
+RECHUNK_ON_HOST = Patch(
+    "worker",
+    "`_shard_partition` and `_get_output_partition` of `ArrayRechunkRun`",
+    "A P2P rechunk splits and joins CuPy arrays on the host. Dask would keep the shards on the "
+    "GPU, outside any limit, and cannot send them.",
+    "correctness",
+    (
+        Has(f"{_RECHUNK}:ArrayRechunkRun._shard_partition", "data partition_id"),
+        Has(f"{_RECHUNK}:ArrayRechunkRun._get_output_partition", "partition_id key"),
+        Uses(f"{_RECHUNK}:ArrayRechunkRun._get_output_partition", "_read_from_disk convert_chunk"),
+    ),
 )
 SHUFFLE_OWN_SHARDS = Patch(
     "worker",

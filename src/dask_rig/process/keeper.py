@@ -30,7 +30,7 @@ from dask_rig.process.tree_memory import TreeMemory, resident_under
 POLL_SECONDS = 0.1
 _LAUNCHER_CHECK_SECONDS = 0.5
 # For a worker to give back memory that it has only kept for reuse.
-_TRIMMING_SECONDS, _MOST_EXCESS = 0.7, 1.7
+_TRIMMING_SECONDS, _MOST_EXCESS = 0.7, 2.1
 # From a worker's keeper to a rank's: end your tree, to spare mine. No queue sends this one.
 _OVER_LIMIT = signal.SIGIO
 
@@ -184,11 +184,16 @@ class _Watchdog:
                     return
             self._check_memory()
 
+    def _measure(self, exactly: bool = False) -> tuple[int, int]:
+        shards = self._page.shard_bytes
+        total, own = self._memory.poll(exactly=exactly)
+        return total - max(shards, self._page.shard_bytes), own
+
     def _check_memory(self) -> None:
-        total, own = self._memory.poll()
+        total, own = self._measure()
         self._page.children = max(0, self._memory.others - len(self._rank_keepers))
         if self._limit and total > self._limit:
-            total, own = self._memory.poll(exactly=True)
+            total, own = self._measure(exactly=True)
         if not self._limit or total <= self._limit:
             self._page.memory_offset, self._within_limit_at = total - own, time.monotonic()
         elif self._page.may_hold_freed and (

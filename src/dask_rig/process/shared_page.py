@@ -13,6 +13,7 @@ from dask_rig.process import folders
 
 _SIZE = 8192
 _MEMORY_OFFSET, _RUNNING_TASKS, _HAS_RUN_A_TASK, _SCRATCH_LENGTH, _CHILDREN, _FREED = range(6)
+_SHARDS = 6
 _SCRATCH_START = 64
 
 
@@ -63,6 +64,15 @@ class SharedPage:
     @may_hold_freed.setter
     def may_hold_freed(self, value: bool) -> None:
         self._numbers[_FREED] = value
+
+    @property
+    def shard_bytes(self) -> int:
+        """Of shuffles, in the host's spare memory. They count no more than Dask's files do."""
+        return self._numbers[_SHARDS]
+
+    @shard_bytes.setter
+    def shard_bytes(self, value: int) -> None:
+        self._numbers[_SHARDS] = value
 
     @property
     def running_tasks(self) -> int:

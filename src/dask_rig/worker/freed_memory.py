@@ -10,6 +10,7 @@ import dask.config
 from distributed import Worker
 
 from dask_rig._upstream import distributed as upstream
+from dask_rig._upstream import patches
 from dask_rig.process import heap
 from dask_rig.process.shared_page import SharedPage
 
@@ -42,8 +43,10 @@ class FreedMemory:
         self._overhead: int | None = None
         # Spilling, pausing and the dashboard all read this one method.
         self._measure = worker.monitor.get_process_memory
-        vars(worker.monitor)["get_process_memory"] = self._memory_for_dask
-        os.register_at_fork(after_in_child=heap.return_freed)
+        patches.apply(
+            patches.FREED_MEMORY, worker.monitor, get_process_memory=lambda _: self._memory_for_dask
+        )
+        os.register_at_fork(before=self._before_fork, after_in_child=heap.return_freed)
 
     def wake(self) -> None:
         """Before a task."""
@@ -90,6 +93,11 @@ class FreedMemory:
         self._woken.clear()
         self._timer.put_off(0)
         self._keep(False)
+
+    def _before_fork(self) -> None:
+        """The child would hold on to kept pages for as long as it lived."""
+        if self._page.may_hold_freed:
+            heap.trim()
 
     def _look(self) -> None:
         self._timer.put_off(_UNWATCHED_SECONDS)

@@ -7,6 +7,10 @@ from dask_rig.options import Options
 
 #: Under this key a scheduler's metadata says that it has dask-rig's own handlers.
 SAFEKEEPING_KEY = "dask-rig-safekeeping"
+#: The name of the scheduler extension's part for draining.
+DRAINING_PART = "dask-rig-draining"
+#: In a worker's Dask config: the bytes of shards that it may hold outside its memory limit.
+SPARE_MEMORY_KEY = "distributed.worker.memory.rig-spare"
 
 
 class Setup(NamedTuple):
@@ -31,6 +35,8 @@ class Drain(NamedTuple):
 class Stop(NamedTuple):
     timeout: float
     reason: str
+    #: How long its background work may take after that. None is `drain_timeout`.
+    exit_seconds: float | None = None
 
 
 class Running(NamedTuple):

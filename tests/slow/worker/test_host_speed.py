@@ -1,6 +1,8 @@
 """Freed memory that is kept for reuse, and shuffles that stay in memory."""
 
 import ctypes
+import multiprocessing
+import os
 import resource
 import time
 from pathlib import Path
@@ -12,10 +14,14 @@ import numpy
 import pandas
 import psutil
 import pytest
+from distributed import get_worker
 from support.clusters import events, on, running
 from support.processes import wait_until
 from support.simulator import MiB
 
+from dask_rig import plan
+from dask_rig.launch.spare_memory import spare_memory
+from dask_rig.machine.description import machine_from
 from dask_rig.process import heap
 
 
@@ -25,7 +31,7 @@ def resident():
 
 def left_by_a_temporary():
     before = resident()
-    numpy.ones(48 * MiB, "u1")
+    b"x" * (48 * MiB)  # Not in a Python function's frame, which Dask's profiler may hold.
     return resident() - before
 
 
@@ -81,24 +87,92 @@ def test_a_task_that_fits_only_if_freed_memory_goes_back(client, library):
     assert not events(client, "worker-restarting")
 
 
+def test_a_fork_does_not_hold_on_to_freed_memory(client):
+    def task():
+        pieces = [numpy.ones(40 * MiB, "u1") for _ in range(5)]
+        before = resident()
+        del pieces
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            return before - psutil.Process(pool.apply(os.getpid)).memory_info().rss
+
+    assert on(client, "cpu0", task) > 150 * MiB
+
+
+def test_a_task_that_fits_only_with_fresh_pages_runs_on_the_replacement():
+    def task():
+        pieces = [numpy.ones(40 * MiB, "u1") for _ in range(6)]
+        del pieces[:-1]
+        untouched = [numpy.zeros(39 * MiB, "u1") for _ in range(5)]
+        used = numpy.ones(380 * MiB, "u1")
+        time.sleep(1.5)
+        return len(untouched) + int(used[-1])
+
+    with running(n_workers=1, memory_limit="640MiB") as (_, client):
+        assert client.submit(task).result(60) == 6
+
+
+def rechunked(mebibytes):
+    rows = da.arange(mebibytes * 32, chunks=256)
+    array = rows[:, None] + da.zeros(4096, chunks=-1, dtype=int)
+    with dask.config.set({"array.chunk-size": "8MiB"}):  # Or Dask first joins the inputs.
+        return array.rechunk((-1, 128), method="p2p")
+
+
+def shuffled(mebibytes):
+    def part(_):
+        return pandas.DataFrame({"key": numpy.arange(2**19), "n": 1})
+
+    return dd.from_map(part, range(mebibytes // 8)).shuffle("key", shuffle_method="p2p")
+
+
+BUFFERS = {f"distributed.p2p.{kind}.buffer": "16MiB" for kind in ("comm", "storage")}
+
+
+def test_shards_take_no_memory_from_a_task_that_holds_the_gil():
+    def hungry(_):
+        worker = get_worker()
+        if vars(worker).pop("is_first", False):
+            (run,) = worker.plugins["shuffle"].heartbeat().values()
+            heap.trim()
+            room = int(0.88 * worker.memory_manager.memory_limit) - resident()
+            workspace = b"x" * (room + run["disk"]["total"])
+            ctypes.PyDLL(None).usleep(1_200_000)
+            del workspace
+        return numpy.ones((1, 1))
+
+    with running(n_workers=1, memory_limit="700MiB", config=BUFFERS) as (_, client):
+        for blocks in (
+            rechunked(96).map_blocks(hungry, chunks=(1, 1), meta=numpy.ones((0, 0))),
+            shuffled(48).map_partitions(hungry, meta=numpy.ones((0, 0))),
+        ):
+            client.run(lambda dask_worker: setattr(dask_worker, "is_first", True))
+            assert blocks.compute().all()
+        assert not any(client.run(written_by_shuffles).values())
+        assert not events(client, "worker-restarting")
+
+
+def test_shards_get_only_the_memory_that_no_limit_covers():
+    def spare(limit, count):
+        machine = machine_from({"version": 1, "cpus": "0-7", "memory": "100GiB"})
+        slots = plan(machine, n_workers=count, memory_limit=limit)
+        return spare_memory(slots[0], slots, 100 * 2**30, dask.config.config) / 2**30
+
+    assert spare("10GiB", 2) == 4
+    assert spare("20GiB", 4) == 3
+    assert spare("auto", 2) == spare(0, 2) == pytest.approx(1.25)
+
+
 def written_by_shuffles(dask_worker):
     totals = dask_worker.digests_total.items()
     return sum(n for key, n in totals if key[0] == "p2p" and key[-2:] == ("disk-write", "count"))
 
 
-def test_a_shuffle_stays_in_memory_until_that_runs_short():
-    def rechunked(mebibytes):
-        rows = da.arange(mebibytes * 32, chunks=256)
-        array = rows[:, None] + da.zeros(4096, chunks=-1, dtype=int)
-        with dask.config.set({"array.chunk-size": "8MiB"}):  # Or Dask first joins the inputs.
-            return array.rechunk((-1, 128), method="p2p")
-
+def test_a_shuffle_stays_in_memory_until_its_budget_is_used():
     frame = pandas.DataFrame({"key": numpy.arange(5000) % 37, "n": range(5000)})
-    buffers = {f"distributed.p2p.{kind}.buffer": "16MiB" for kind in ("comm", "storage")}
-    with running(n_workers=1, memory_limit="600MiB", config=buffers) as (_, client):
+    with running(n_workers=1, memory_limit="600MiB", config=BUFFERS) as (_, client):
         assert (numpy.arange(512) == rechunked(16).compute().T).all()
-        shuffled = dd.from_pandas(frame, 4).shuffle("key", shuffle_method="p2p").compute()
-        pandas.testing.assert_frame_equal(shuffled.sort_index(), frame)
+        result = dd.from_pandas(frame, 4).shuffle("key", shuffle_method="p2p").compute()
+        pandas.testing.assert_frame_equal(result.sort_index(), frame)
         assert not any(client.run(written_by_shuffles).values())
 
         count = 640 * 32
