@@ -4,6 +4,8 @@ import signal
 import threading
 from types import FrameType
 
+from dask_rig._upstream import patches
+
 _was_terminated = threading.Event()
 
 
@@ -18,6 +20,7 @@ def listen_for_sigterm() -> None:
         _was_terminated.set()
         usual(signum, frame)
 
+    patches.apply(patches.SPEC_SIGTERM)
     signal.signal(signal.SIGTERM, note)
 
 

@@ -17,12 +17,17 @@ from distributed.core import clean_exception, error_message, send_recv
 from distributed.protocol import core
 from distributed.protocol import pickle as dask_pickle
 from distributed.protocol.serialize import Serialized
+from distributed.scheduler import WorkerState
 from distributed.spill import MaxSpillExceeded
 from distributed.versions import get_versions
+from zict import Buffer
+
+from dask_rig._upstream import patches
 
 #: Why a worker closes when its scheduler has not told it to.
 CUT_OFF_REASONS = ("worker-handle-scheduler-connection-broken", "worker-heartbeat-missing")
 SCHEDULER_CLOSED = "scheduler-close"
+SHUFFLE_REQUESTS = ("shuffle_receive", "shuffle_inputs_done")
 #: The replies of a worker that has no tasks, plugins or logs.
 EMPTY_REPLIES: Mapping[str, Any] = {
     "ping": b"pong",
@@ -35,7 +40,9 @@ EMPTY_REPLIES: Mapping[str, Any] = {
 }
 
 
-def registration(address: str, name: str, folder: str, metrics: Any) -> dict[str, Any]:
+def registration(
+    address: str, name: str, folder: str, metrics: Any, extra: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Of a worker that is already leaving, so that it is given neither tasks nor data."""
     return {
         "op": "register-worker",
@@ -50,7 +57,7 @@ def registration(address: str, name: str, folder: str, metrics: Any) -> dict[str
         "memory_limit": 0,
         "resources": {},
         "services": {},
-        "extra": {},
+        "extra": dict(extra or {}),
         "versions": get_versions(),
         "pid": os.getpid(),
         "now": time.time(),
@@ -123,31 +130,50 @@ def release_all_keys(scheduler: Scheduler) -> None:
         scheduler.client_releases_keys([task.key for task in state.wants_what], client)
 
 
-def let_wishes_go_elsewhere(scheduler: Scheduler) -> None:
+def workers_to_retire(
+    scheduler: Scheduler, workers: Any = None, names: Any = None, **rest: Any
+) -> list[WorkerState]:
+    """Those that `retire_workers` would choose, given these arguments."""
+    if names is not None:
+        wanted = set(map(str, names))
+        return [worker for worker in scheduler.workers.values() if str(worker.name) in wanted]
+    if workers is None:
+        own = ("close_workers", "remove", "stimulus_id")
+        workers = scheduler.workers_to_close(**{k: v for k, v in rest.items() if k not in own})
+    return [scheduler.workers[at] for at in workers if at in scheduler.workers]
+
+
+def honour_loose_restrictions(scheduler: Scheduler) -> None:
     """Dask forgets `allow_other_workers` for a task that met a moment with no worker at all."""
-    usual = scheduler.bulk_schedule_unrunnable_after_adding_worker
 
-    def runnable_on(worker: Any) -> dict[Any, str]:
-        tasks = scheduler.unrunnable
-        loose = [task for task in tasks if task.loose_restrictions]
+    def loose_tasks() -> dict[Any, str]:
+        loose = [task for task in scheduler.unrunnable if task.loose_restrictions]
         # A worker that lacks a resource would take the task, and never run it.
-        return {t.key: "processing" for t in loose if not t.resource_restrictions} | usual(worker)
+        return {task.key: "processing" for task in loose if not task.resource_restrictions}
 
-    vars(scheduler)["bulk_schedule_unrunnable_after_adding_worker"] = runnable_on
+    patches.apply(
+        patches.LOOSE_RESTRICTIONS,
+        scheduler,
+        bulk_schedule_unrunnable_after_adding_worker=lambda usual: (
+            lambda worker: loose_tasks() | usual(worker)
+        ),
+    )
 
 
 def read_despite_a_full_disk(data: Any) -> None:
     """Dask's read of a spilled value fails if it cannot spill another in its place."""
-    if (usual := getattr(data, "slow_to_fast", None)) is None:
-        return
 
-    def slow_to_fast(key: Any) -> Any:
-        try:
-            return usual(key)
-        except (OSError, MaxSpillExceeded):
-            return data.fast[key] if key in data.fast else data.slow[key]
+    def tolerant(usual: Any) -> Any:
+        def slow_to_fast(key: Any) -> Any:
+            try:
+                return usual(key)
+            except (OSError, MaxSpillExceeded):
+                return data.fast[key] if key in data.fast else data.slow[key]
 
-    vars(data)["slow_to_fast"] = slow_to_fast
+        return slow_to_fast
+
+    if isinstance(data, Buffer):
+        patches.apply(patches.READ_WITH_FULL_DISK, data, slow_to_fast=tolerant)
 
 
 def failed_fetch_error(event: Any) -> BaseException | None:
@@ -164,6 +190,7 @@ def drop_idle_connections(worker: Worker, peer: str) -> None:
 
 def end_flights(worker: Worker, keys: Iterable[Any]) -> None:
     """Of values that have come another way. Were one released first, the worker would crash."""
+    patches.apply(patches.FETCH_OF_DELIVERED_VALUE)
     state = worker.state
     for task in filter(None, map(state.tasks.get, keys)):
         if task.state == "memory" and (peer := task.coming_from):
@@ -200,7 +227,8 @@ def unpickling_errors_as_tasks(explain: Callable[[BaseException], None]) -> Iter
             return Task(None, _raise, cause)
 
     if vars(core)["pickle"] is dask_pickle:
-        vars(core)["pickle"] = SimpleNamespace(dumps=dask_pickle.dumps, loads=loads)
+        lenient = SimpleNamespace(dumps=dask_pickle.dumps, loads=loads)
+        patches.apply(patches.UNPICKLING_ERRORS, core, pickle=lambda _: lenient)
     reset = _is_reading_tasks.set(True)
     try:
         yield

@@ -9,11 +9,11 @@ from collections.abc import Callable, Coroutine, Generator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 from dask_rig._upstream import spec_command
-from dask_rig.deploy import claims
+from dask_rig.deploy import device_conflicts
 from dask_rig.deploy.preparation import prepare
 from dask_rig.deploy.transports import Transports
 from dask_rig.errors import LaunchError, OptionError, RigError
-from dask_rig.launch import prestart
+from dask_rig.launch import nanny_preloads, prestart
 from dask_rig.launch.reports import report_failure
 from dask_rig.machine import Machine
 from dask_rig.options import Options
@@ -23,6 +23,7 @@ from dask_rig.options.signatures import shows_options
 if TYPE_CHECKING:
     from distributed.utils import LoopRunner
 
+    from dask_rig.launch.launcher import Launcher
     from dask_rig.launch.nanny import RigNanny
     from dask_rig.options import keywords
 
@@ -72,6 +73,7 @@ class RigWorker:
         if address is not scheduler and given.get("security") is None and not given.get("tls_cert"):
             given = {**given, "security": scheduler.security}
         self._given = given
+        self._early_preloads = None if address else nanny_preloads.load_early(given)
         self._transports = Transports(given, self._defaults)
         self._plan(self._transports.suited_to(self._transports.scheduler(address)))
         options = self.options
@@ -79,7 +81,6 @@ class RigWorker:
             raise OptionError("security=True makes keys that no scheduler trusts; pass its own")
         if options.multiprocessing_method == "forkserver":
             prestart.start_spare(self.rig_plan[0].env)
-        from dask_rig.launch.launcher import Launcher
         from dask_rig.network import addresses, keys
 
         for slot in self.rig_plan:
@@ -89,8 +90,15 @@ class RigWorker:
         self.scheduler_address: str | None = address and addresses.full_scheduler_address(
             address, self.security, options
         )
-        self._launcher = Launcher(options, self.security)
-        claims.claim(self)
+        self._launcher = self._new_launcher()
+        device_conflicts.add_workers(self)
+
+    def _new_launcher(self) -> "Launcher":
+        from dask_rig.launch.launcher import Launcher
+
+        launcher = Launcher(self.options, self.security, self.slots, self.machine.usable_memory)
+        launcher.early_preloads = self._early_preloads
+        return launcher
 
     def _plan(self, changes: Mapping[str, Any]) -> None:
         self.options, self.rig_plan = prepare(
@@ -214,9 +222,7 @@ class RigWorker:
             if self._starting is not None:
                 raise TypeError("these workers run on your event loop; use `async with`")
             # A notebook has a running loop, but `with` asks for blocking behaviour.
-            from dask_rig.launch.launcher import Launcher
-
-            self.nannies, self._launcher = [], Launcher(self.options, self.security)
+            self.nannies, self._launcher = [], self._new_launcher()
             self._start_on_own_loop()
         return self
 

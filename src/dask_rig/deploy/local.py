@@ -11,7 +11,7 @@ from distributed import Adaptive, Status
 
 from dask_rig import monitor
 from dask_rig._upstream.scheduler_records import is_serving
-from dask_rig.deploy import claims
+from dask_rig.deploy import device_conflicts
 from dask_rig.deploy.base import RigCluster
 from dask_rig.deploy.preparation import prepare, warn
 from dask_rig.deploy.scheduler import (
@@ -84,7 +84,7 @@ class LocalRigCluster(RigCluster):
             self.options, self.rig_plan = prepare(given, defaults, self._check, scalable=True)
             for slot in self.rig_plan:
                 addresses.refuse_unusable(slot)
-            claims.warn_if_taken(self.rig_plan)
+            device_conflicts.warn_if_taken(self.rig_plan)
             security = keys.security_of(self.options)
             scheduler = {
                 **scheduler_options(self.options, security, dashboard_address),
@@ -98,7 +98,13 @@ class LocalRigCluster(RigCluster):
             prestart.discard_spare()
             raise
         self._slots = self._name_slots(self.rig_plan)
-        self._launcher = Launcher(self.options, security, lambda: bool(self.worker_spec))
+        self._launcher = Launcher(
+            self.options,
+            security,
+            self._slots,
+            self.machine.usable_memory,
+            lambda: bool(self.worker_spec),
+        )
         self._has_launched = False
         self._failures: dict[Name, RigError] = {}
         self._wanted_back: dict[Name, str | None] = {}
@@ -120,7 +126,7 @@ class LocalRigCluster(RigCluster):
             if isinstance(error, RuntimeError) and not isinstance(error, RigError):
                 raise scheduler_error(error, scheduler_port) from error
             raise
-        claims.note_cluster(self)
+        device_conflicts.add_cluster(self)
 
     def _check(self, machine: Machine, options: Options) -> None:
         self.machine = machine

@@ -4,8 +4,9 @@ Dask's own retirement cannot be used. It counts a copy on a worker that is leavi
 on a worker that holds an actor, and waits for ever for a result that cannot be pickled.
 
 Here a worker is first marked as leaving, then counts only copies on workers that are not. So of
-two that leave at once, the later always sees that it cannot rely on the other. Every request
-goes through the scheduler, since the caller may not be able to reach the workers.
+two that leave at once, the later always sees that it cannot rely on the other. A copy counts only
+when its holder has said that it has it. Every request goes through the scheduler, since the
+caller may not be able to reach the workers.
 """
 
 import asyncio
@@ -17,23 +18,28 @@ from typing import Any
 
 from distributed import rpc
 
+from dask_rig.background import Background
+
 _BATCH_BYTES, _BATCH_KEYS = 50 * 2**20, 1024
 # Receivers are chosen afresh this often, since they may fill up or leave.
 _ROUND_SECONDS = 1.0
-_POLL_SECONDS = 0.01
+_POLL_SECONDS, _REST_SECONDS = 0.01, 0.5
 # A worker whose task holds the GIL says nothing.
 _ANSWER_SECONDS = 1.0
-# A receiver that is silent for the first is passed over for the second.
-_SILENT_SECONDS, _PASSED_OVER_SECONDS = 3.0, 10.0
+# A copy to a receiver that is silent for this long is given up.
+_SILENT_SECONDS = 3.0
 _CONNECT_SECONDS, _GOODBYE_SECONDS = 5.0, 2.0
 # Each failure halves a key's batch. This many more, alone, and it is left behind.
 _FAILURES_ALONE = 2
 
-#: Opens a depot for the results of these workers, and gives its address.
-OpenDepot = Callable[[Sequence[str]], Awaitable[str]]
-#: Under this key a scheduler's metadata says that more workers will come, and it can open a depot.
-PARKING_KEY = "dask-rig-parking"
-UNREACHABLE = "the scheduler could not be reached"
+#: Opens a handover store for the results of these workers, and gives its address.
+OpenStore = Callable[[Sequence[str]], Awaitable[str]]
+#: Under this key a scheduler's metadata says that workers will come, so it may open a store.
+CAN_STORE_KEY = "dask-rig-handover"
+
+
+class SchedulerUnreachable(str):
+    """The account of a drain that failed for this reason."""
 
 
 async def hand_over(
@@ -42,36 +48,59 @@ async def hand_over(
     connection_args: dict[str, Any],
     timeout: float,
     patience: float = 0.0,
-    open_depot: OpenDepot | None = None,
+    open_store: OpenStore | None = None,
     scheduler_may_park: bool = True,
 ) -> str | None:
     """Take these workers out of the cluster, their results first.
 
-    Running tasks get `patience` seconds. With no worker to go to, results go to a depot, if there
-    is to be one. Returns what went wrong, if anything.
+    Running tasks get `patience` seconds. With no worker to go to, results go to a handover store,
+    if there is to be one. Returns what went wrong, if anything.
     """
-    trouble = None
+    trouble: str | None = None
     async with rpc(
         scheduler_address, connection_args=connection_args, timeout=_CONNECT_SECONDS
     ) as scheduler:
 
         async def in_scheduler(sources: Sequence[str]) -> str:
-            return str(await scheduler.rig_open_depot(sources=sources))
+            return str(await scheduler.rig_open_store(sources=sources))
 
         try:
             try:
                 async with asyncio.timeout(timeout):
-                    if open_depot is None and scheduler_may_park:
-                        can = await scheduler.get_metadata(keys=[PARKING_KEY], default=None)
-                        open_depot = in_scheduler if can else None
-                    await _empty(Handover(scheduler, addresses), patience, open_depot)
+                    if open_store is None and scheduler_may_park:
+                        can = await scheduler.get_metadata(keys=[CAN_STORE_KEY], default=None)
+                        open_store = in_scheduler if can else None
+                    with contextlib.closing(Handover(scheduler, addresses)) as handover:
+                        await _empty(handover, patience, open_store)
             except TimeoutError:
                 trouble = f"time ran out after {timeout:.3g} s"
             async with asyncio.timeout(_GOODBYE_SECONDS):
                 await asyncio.gather(*(unregister(scheduler, at) for at in addresses))
         except OSError as error:
-            trouble = trouble or f"{UNREACHABLE} ({error!r})"
+            trouble = trouble or SchedulerUnreachable(
+                f"the scheduler could not be reached ({error!r})"
+            )
     return trouble
+
+
+async def confirm_copies(
+    addresses: Sequence[str],
+    scheduler_address: str,
+    connection_args: dict[str, Any],
+    timeout: float,
+) -> bool:
+    """Before Dask's own retirement of these workers: make good each copy that it would rely on."""
+    with contextlib.suppress(TimeoutError):
+        async with (
+            asyncio.timeout(timeout),
+            rpc(scheduler_address, connection_args=connection_args) as scheduler,
+        ):
+            with contextlib.closing(Handover(scheduler, addresses)) as handover:
+                await handover.look_at_workers()
+                while await handover.find_unsafe(only_copied=True):
+                    await (handover.copy() if handover.receivers else asyncio.sleep(_REST_SECONDS))
+            return True
+    return False
 
 
 async def unregister(scheduler: Any, address: str) -> None:
@@ -81,28 +110,28 @@ async def unregister(scheduler: Any, address: str) -> None:
     await scheduler.unregister(address=address, expected=True, stimulus_id=stimulus)
 
 
-async def _empty(handover: "Handover", patience: float, open_depot: OpenDepot | None) -> None:
+async def _empty(handover: "Handover", patience: float, open_store: OpenStore | None) -> None:
     await handover.look_at_workers()
-    if not (handover.staying or open_depot):
+    if not (handover.staying or open_store):
         return
     began = time.monotonic()
     finishing = asyncio.ensure_future(handover.finish_tasks(patience))
     try:
-        while handover.present and (handover.staying or open_depot):
+        while handover.present and (handover.staying or open_store):
             is_silent = time.monotonic() > began + patience + _ANSWER_SECONDS
             is_last_look = is_silent or (finishing.done() and handover.is_marked)
-            if not await handover.find_unsafe():
+            if not await handover.find_unsafe(ask_again=is_last_look):
                 if is_last_look:
                     return
                 await asyncio.wait([finishing], timeout=_ROUND_SECONDS / 4)
                 await asyncio.sleep(_POLL_SECONDS)
             elif handover.receivers:
                 await handover.copy()
-            elif open_depot:
-                handover.depot = await open_depot(handover.present)
+            elif open_store:
+                handover.store = await open_store(handover.present)
             else:
                 # The others are silent, or paused for want of memory, which may pass.
-                await asyncio.sleep(_ROUND_SECONDS / 2)
+                await asyncio.sleep(_REST_SECONDS)
     finally:
         finishing.cancel()
 
@@ -113,15 +142,18 @@ class Handover:
     def __init__(self, scheduler: Any, addresses: Collection[str]) -> None:
         self._scheduler, self._addresses = scheduler, addresses
         #: The receiver of last resort. It stays until these workers have gone.
-        self.depot: str | None = None
+        self.store: str | None = None
         self.workers: Mapping[str, Mapping[str, Any]] = {}
         self._unsafe: dict[Any, str] = {}
         self._confirmed: set[tuple[Any, str]] = set()
         #: Holders that the scheduler names, and that do not have the key.
         self._phantoms: dict[Any, str] = {}
-        self._passed_over_until: dict[str, float] = {}
+        self._key_lists = _KeyLists(scheduler)
         self._batch_limits: dict[Any, int] = {}
         self._failures_alone: dict[Any, int] = defaultdict(int)
+
+    def close(self) -> None:
+        self._key_lists.close()
 
     def _with_status(self, *wanted: str) -> list[str]:
         others = (at for at in self.workers if at not in self._addresses)
@@ -141,51 +173,52 @@ class Handover:
 
     @property
     def receivers(self) -> list[str]:
-        now, until = time.monotonic(), self._passed_over_until
-        running = [at for at in self._with_status("running") if until.get(at, now) <= now]
-        return running or [at for at in self.workers if at == self.depot]
+        running = [at for at in self._with_status("running") if at not in self._key_lists.silent]
+        return running or [at for at in self.workers if at == self.store]
 
     @property
     def has_left_some_behind(self) -> bool:
         return any(count >= _FAILURES_ALONE for count in self._failures_alone.values())
 
+    def forget_failures(self) -> None:
+        self._failures_alone.clear()
+
     async def look_at_workers(self) -> None:
         self.workers = (await self._scheduler.identity(n_workers=-1))["workers"]
+        self._key_lists.stop_asking_all_but(self.workers)
 
     async def finish_tasks(self, patience: float) -> None:
         message = {"op": "rig_leave", "patience": patience}
         with contextlib.suppress(OSError):
             await self._scheduler.broadcast(msg=message, workers=self.present, on_error="ignore")
 
-    async def find_unsafe(self) -> bool:
-        """Whether any result that can be moved has no copy on a worker that stays."""
+    async def find_unsafe(self, ask_again: bool = True, only_copied: bool = False) -> bool:
+        """Whether any result that can be moved has no confirmed copy on a worker that stays.
+
+        Without `ask_again`, what a holder said earlier still counts. With `only_copied`, results
+        for which the scheduler knows of no such copy are left out.
+        """
         held = await self._scheduler.has_what(workers=self.present)
         source_of = {key: source for source, keys in held.items() for key in keys}
         holders = await self._scheduler.who_has(keys=list(source_of)) if source_of else {}
         await self.look_at_workers()
-        staying = self.staying | {self.depot}
+        staying = self.staying | {self.store}
         copies = {(key, at) for key, found in holders.items() for at in found if at in staying}
-        await asyncio.gather(*map(self._confirm, _by_holder(copies - self._confirmed)))
+        if ask_again:
+            self._confirmed.clear()
+        # A holder may be frozen, or Dask may have told it to drop its copy.
+        claims = copies - self._confirmed
+        said = await self._key_lists.of({at for _, at in claims})
+        self._confirmed.update((key, at) for key, at in claims if key in said.get(at, ()))
         safe = {key for key, _ in copies & self._confirmed}
-        self._phantoms = dict(copies - self._confirmed)
+        self._phantoms = {key: at for key, at in claims - self._confirmed if at in said}
+        wanted = {key for key, _ in copies} if only_copied else filter(holders.get, source_of)
         self._unsafe = {
-            key: source
-            for key, source in source_of.items()
-            if holders[key] and key not in safe and self._failures_alone[key] < _FAILURES_ALONE
+            key: source_of[key]
+            for key in wanted
+            if key not in safe and self._failures_alone[key] < _FAILURES_ALONE
         }
         return bool(self._unsafe)
-
-    async def _confirm(self, claim: tuple[str, list[Any]]) -> None:
-        """Dask may have told the holder to drop its copy, even as we were announcing it."""
-        holder, keys = claim
-        try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                there = set(await self._scheduler.proxy(msg={"op": "keys"}, worker=holder))
-        except TimeoutError:
-            there = set(keys)
-        except OSError:
-            there = set()
-        self._confirmed.update((key, holder) for key in keys if key in there)
 
     async def copy(self) -> None:
         """One round, each key to the receiver that then holds least."""
@@ -211,17 +244,16 @@ class Handover:
                         return
 
         await asyncio.gather(*(self._while_it_answers(at, send(at)) for at in shares))
+        self._key_lists.forget()
 
     async def _while_it_answers(self, receiver: str, work: Awaitable[None]) -> None:
         """A copy may take any time, so its length alone says nothing about the receiver."""
         sending = asyncio.ensure_future(work)
         try:
             while not (await asyncio.wait([sending], timeout=_ROUND_SECONDS))[0]:
-                async with asyncio.timeout(_SILENT_SECONDS):
-                    await self._scheduler.proxy(msg={"op": "keys"}, worker=receiver)
+                if not await self._key_lists.of([receiver], _SILENT_SECONDS):
+                    return
             sending.result()
-        except OSError:  # Also the time limit.
-            self._passed_over_until[receiver] = time.monotonic() + _PASSED_OVER_SECONDS
         finally:
             sending.cancel()
 
@@ -257,8 +289,50 @@ class Handover:
             self._failures_alone[key] += len(batch) == 1
 
 
-def _by_holder(copies: Collection[tuple[Any, str]]) -> Collection[tuple[str, list[Any]]]:
-    keys = defaultdict(list)
-    for key, holder in copies:
-        keys[holder].append(key)
-    return keys.items()
+class _KeyLists:
+    """Asks workers which keys they have.
+
+    A question stays open until it is answered, so that a worker whose tasks hold the GIL is heard
+    in the first gap between them, and a frozen one is waited for only once.
+    """
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._background = Background("asking a worker for its keys")
+        self._questions: dict[str, asyncio.Task[None]] = {}
+        self._answers: dict[str, set[Any]] = {}
+        #: Those that did not answer in time, and have not since.
+        self.silent: set[str] = set()
+
+    async def of(
+        self, workers: Collection[str], timeout: float = _ANSWER_SECONDS
+    ) -> dict[str, set[Any]]:
+        """Of those that answer in time, or have answered late. Each answer is given once."""
+        for worker in set(workers).difference(self._questions, self._answers):
+            self._questions[worker] = self._background.start(self._ask(worker))
+        if awaited := (self._questions.keys() & workers) - self.silent:
+            await asyncio.wait([self._questions[at] for at in awaited], timeout=timeout)
+        self.silent |= self._questions.keys() & workers
+        return {at: self._answers.pop(at) for at in workers if at in self._answers}
+
+    async def _ask(self, worker: str) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                keys = await self._scheduler.proxy(msg={"op": "keys"}, worker=worker)
+                break
+            await asyncio.sleep(_ANSWER_SECONDS)
+        self._answers[worker] = set(keys)
+        self.silent.discard(worker)
+        del self._questions[worker]
+
+    def forget(self) -> None:
+        """The answers that came late, which a round of copying has made out of date."""
+        self._answers.clear()
+
+    def stop_asking_all_but(self, workers: Collection[str]) -> None:
+        for gone in self._questions.keys() - workers:
+            self._questions.pop(gone).cancel()
+            self.silent.discard(gone)
+
+    def close(self) -> None:
+        self._background.cancel()

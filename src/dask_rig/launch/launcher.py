@@ -9,15 +9,20 @@ import uuid
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import dask.config
+import psutil
 from distributed import Nanny, Security, rpc
 from distributed.versions import get_versions
 
 from dask_rig.background import Background
 from dask_rig.errors import LaunchError, RigError
 from dask_rig.launch import prestart, worker_spec
+from dask_rig.launch.draining_part import install_from_launcher
 from dask_rig.launch.losses import EVENT_TOPIC as EVENT_TOPIC
 from dask_rig.launch.nanny import RigNanny
+from dask_rig.launch.nanny_preloads import EarlyPreloads
 from dask_rig.launch.retirement import Retirements
+from dask_rig.launch.spare_memory import spare_memory
 from dask_rig.launch.transport import prepare_transport
 from dask_rig.network import addresses, keys
 from dask_rig.options import Options
@@ -25,6 +30,7 @@ from dask_rig.options.config import with_names_as_typed
 from dask_rig.planning import Slot
 from dask_rig.process import descriptors, pid_file
 from dask_rig.process.templates import Recipe, Template, TemplatePool
+from dask_rig.worker.messages import SPARE_MEMORY_KEY
 
 _EVENT_SECONDS, _LAST_EVENTS_SECONDS = 10.0, 0.3
 _STOCK_NANNY = ("distributed.Nanny", "dask.distributed.Nanny", "distributed.nanny.Nanny")
@@ -36,14 +42,21 @@ class Launcher:
     """All methods but the constructor run on one event loop."""
 
     def __init__(
-        self, options: Options, security: Security, wants_workers: Callable[[], bool] = bool
+        self,
+        options: Options,
+        security: Security,
+        slots: Sequence[Slot],
+        host_memory: int,
+        wants_workers: Callable[[], bool] = bool,
     ) -> None:
-        """`wants_workers` says whether its owner has slots that it is yet to fill."""
+        """`slots` are all that it may fill, and `wants_workers` says whether any is yet to be."""
         self.id = uuid.uuid4().hex
         self.options = options
         self.templates = TemplatePool(prestart.start_template, options.pid_file, self.report)
         self.retirements = Retirements(self, options.drain_timeout)
         self.security, self._wants_workers = security, wants_workers
+        self.early_preloads: EarlyPreloads | None = None
+        self._slots, self._memory = slots, min(host_memory, psutil.virtual_memory().available)
         self._crowding = 1.0
         self._scheduler_address: str | None = None
         # Fixed now, so that a later import here does not cost a restart a new template.
@@ -88,6 +101,8 @@ class Launcher:
             "scheduler_sni": options.scheduler_sni,
             "lifetime_restart": options.lifetime_restart,
         }
+        early = self.early_preloads
+        loaded = early.loaded if early and early.suit(options) else None
         try:
             nanny = nanny_class(
                 scheduler_address,
@@ -102,8 +117,8 @@ class Launcher:
                 worker_class=worker_class,
                 preload=options.preload and list(options.preload),
                 preload_argv=options.preload_argv,
-                preload_nanny=options.preload_nanny if options.nanny else (),
-                preload_nanny_argv=options.preload_nanny_argv,
+                preload_nanny=options.preload_nanny if options.nanny and not loaded else (),
+                preload_nanny_argv=() if loaded else options.preload_nanny_argv,
                 security=self.security,
                 dashboard=options.dashboard,
                 dashboard_address=options.dashboard_address,
@@ -113,7 +128,13 @@ class Launcher:
             )
         except Exception as error:
             raise _launch_error(slot, error) from error
+        if loaded:
+            nanny.preloads, self.early_preloads = loaded, None
+            for preload in loaded:
+                preload.dask_object = nanny
         _slow_the_clock(nanny.config, self._crowding)
+        spare = spare_memory(slot, self._slots, self._memory, nanny.config)
+        dask.config.set({SPARE_MEMORY_KEY: spare}, config=nanny.config)
         nanny.connection_args.update(keys.connection_args(self.security, options))
         self._nannies = {nanny, *(n for n in self._nannies if not n.is_finished)}
         descriptors.allow_for(len(self._nannies))
@@ -122,6 +143,8 @@ class Launcher:
     async def start(self, nannies: Sequence[RigNanny]) -> None:
         """All or nothing: the first worker that cannot start closes the others."""
         try:
+            for nanny in nannies[:1]:
+                await install_from_launcher(nanny.scheduler_addr, nanny.connection_args, False)
             await asyncio.gather(*map(self.start_one, nannies))
         except BaseException:
             await asyncio.gather(*(nanny.close(0, "launch-failed") for nanny in nannies))

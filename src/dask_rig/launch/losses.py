@@ -6,14 +6,35 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from distributed import Scheduler, Status
+
+from dask_rig import extension
 from dask_rig._upstream import worker_protocol as protocol
 from dask_rig.planning.records import counted
-from dask_rig.worker.messages import SAFEKEEPING_KEY
 
 EVENT_TOPIC = "dask-rig"
 _KEYS_IN_TEXT = 3
 # A large graph can keep a scheduler silent for minutes.
 _ANSWER_SECONDS = 600.0
+
+
+class LossReporter(extension.Part):
+    """In the scheduler, so that a loss is reported even if the launcher has gone too."""
+
+    name = "dask-rig-data-loss"
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__(scheduler)
+        self._names = {address: worker.name for address, worker in scheduler.workers.items()}
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._names[worker] = scheduler.workers[worker].name
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        is_closing = self.scheduler.status in (Status.closing, Status.closed)
+        if protocol.is_removal(msg) and topic in self._names and not is_closing:
+            for report in reports_of(msg, self._names.pop(topic)):
+                self.scheduler.log_event(*report)
 
 
 async def account_for(scheduler: Any, address: str, name: Any) -> Mapping[str, Any] | None:
@@ -22,8 +43,7 @@ async def account_for(scheduler: Any, address: str, name: Any) -> Mapping[str, A
         await scheduler.unregister(address=address, stimulus_id=f"nanny-close-{time.time()}")
         removal = protocol.removal_among(await scheduler.events(topic=address))
         reports = reports_of(removal, name) if removal else []
-        # Our own schedulers report it themselves, even if the launcher has gone too.
-        if reports and not await scheduler.get_metadata(keys=[SAFEKEEPING_KEY], default=False):
+        if reports and not await extension.has(scheduler, LossReporter.name):
             for topic, event in reports:
                 await scheduler.log_event(topic=topic, msg=event)
     return removal

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import pickle
 import random
 import time
 from collections.abc import Hashable
@@ -12,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from dask.utils import parse_timedelta
 from distributed import Nanny, Status, rpc
 
-from dask_rig._upstream import distributed as upstream
 from dask_rig._upstream import worker_protocol as protocol
+from dask_rig._upstream.gpu_metrics import servers_without_gpu_metrics
 from dask_rig.background import Background
 from dask_rig.errors import LaunchError, RigError
 from dask_rig.launch import losses, worker_spec
@@ -22,7 +23,7 @@ from dask_rig.launch.slot_states import SlotLife, SlotState
 from dask_rig.launch.worker_process import WorkerProcess
 from dask_rig.machine import vendors
 from dask_rig.planning import Slot
-from dask_rig.process.messages import Terminated
+from dask_rig.process.messages import ExitCutOff, Terminated
 from dask_rig.worker import identity
 from dask_rig.worker.messages import Broken, Closed, Running
 
@@ -42,7 +43,7 @@ class RigNanny(Nanny):
     process: WorkerProcess | None  # type: ignore[assignment]
 
     def __init__(self, *args: Any, slot: Slot, launcher: "Launcher", **kwargs: Any) -> None:
-        with upstream.servers_without_gpu_metrics():
+        with servers_without_gpu_metrics():
             super().__init__(*args, **kwargs)
         self.slot = slot
         self.config = worker_spec.config_snapshot(slot)
@@ -149,11 +150,12 @@ class RigNanny(Nanny):
             self._launcher.templates.release(self.slot.name)
             self._background.cancel()
 
-    async def restart(self, timeout: float = 30, reason: str = "nanny-restart") -> Any:
-        if reason.startswith("nanny-plugin-"):
-            # The plugin may have installed or uploaded code that the template holds.
-            self._restarting_plugins += (reason,)
-        return await super().restart(timeout, reason)
+    async def plugin_add(self, plugin: Any, name: str | None = None) -> Any:
+        plugin = pickle.loads(plugin) if isinstance(plugin, bytes) else plugin
+        if getattr(plugin, "restart", False):
+            # It may install or upload code that the template holds.
+            self._restarting_plugins += (name,)
+        return await super().plugin_add(plugin, name)
 
     def _announce_change(self) -> None:
         self._changed.set()
@@ -216,6 +218,15 @@ class RigNanny(Nanny):
                     retirements.evacuate(self)
                 case Closed(reason):
                     self._closed_because = reason
+                case ExitCutOff(unfinished):
+                    text = (
+                        f"worker {self.name} was ended while it still waited for {unfinished}, so "
+                        "that work may be incomplete; wait for it in the task, or raise "
+                        "drain_timeout"
+                    )
+                    self._launcher.report(
+                        "worker-exit-cut-off", text, logging.ERROR, worker=self.name
+                    )
 
         self.process = WorkerProcess(on_message)
         self._on("start")
@@ -273,6 +284,10 @@ class RigNanny(Nanny):
         if ended.over_limit:
             details = {"worker": self.worker_address, "rss": ended.over_limit}
             self._launcher.send_event("worker-restart-memory", details)
+            if self.slot.options.keep_freed_memory is None:
+                # A reused block is resident even where a task never touches it.
+                options = dataclasses.replace(self.slot.options, keep_freed_memory=False)
+                self.slot = dataclasses.replace(self.slot, options=options)
         is_lost = await asyncio.to_thread(any, map(vendors.is_lost, self.slot.gpus[:1]))
         delay, action, sequel = self._life.judge(
             ended, self.slot.gpus[0].label if is_lost else None

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 
 from distributed.comm.addressing import parse_address, parse_host_port, unparse_host_port
 
-from dask_rig.launch.depot import Depot, default_folder
-from dask_rig.launch.drain import UNREACHABLE, hand_over
+from dask_rig.launch.drain import SchedulerUnreachable, hand_over
+from dask_rig.launch.draining_part import install_from_launcher
+from dask_rig.launch.handover_store import HandoverStore, default_folder
 from dask_rig.launch.nanny import RigNanny
-from dask_rig.launch.worker_process import WorkerProcess
+from dask_rig.launch.worker_process import EXIT_MARGIN_SECONDS, WorkerProcess
 from dask_rig.worker.messages import Drain
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Retirements:
         self._timeout = timeout
         self._scheduled: dict[RigNanny, _Scheduled] = {}
         self._draining: weakref.WeakSet[WorkerProcess] = weakref.WeakSet()
-        self._depots: list[Depot] = []
+        self._stores: list[HandoverStore] = []
 
     def schedule(self, nanny: RigNanny, due: float, reason: str, restart: bool) -> None:
         """Drain this nanny's present worker at that time."""
@@ -90,7 +91,7 @@ class Retirements:
         )
 
     async def close(self) -> None:
-        await asyncio.gather(*(depot.close() for depot in self._depots))
+        await asyncio.gather(*(store.close() for store in self._stores))
 
     async def _drain(self, nannies: Sequence[RigNanny], reason: str, patience: float) -> None:
         processes = [nanny.process for nanny in nannies if nanny.process is not None]
@@ -98,27 +99,24 @@ class Retirements:
         self._draining.update(running)
         # One that is still starting holds nothing, and must not become a destination.
         await asyncio.gather(*(p.kill(0) for p in processes if p not in running))
-        self._depots = [depot for depot in self._depots if not depot.closed.is_set()]
+        self._stores = [store for store in self._stores if not store.closed.is_set()]
         stays = self._launcher.expects_workers
-        depots = self._depots if reason == _LAUNCHER_LEAVES else []
-        addresses = [*(str(p.worker_address) for p in running), *(d.address for d in depots)]
+        stores = self._stores if reason == _LAUNCHER_LEAVES else []
+        addresses = [*(str(p.worker_address) for p in running), *(d.address for d in stores)]
         if not addresses:
             return
         deadline = time.monotonic() + self._timeout
         for process in running:
             process.tell(Drain())
-        handing_over = hand_over(
-            addresses,
-            nannies[0].scheduler_addr,
-            nannies[0].connection_args,
-            self._timeout - min(_MOST_CLOSING_SECONDS, self._timeout * _CLOSING_SHARE),
-            patience,
-            functools.partial(self._open_depot, nannies[0]) if stays else None,
-        )
+        where = nannies[0].scheduler_addr, nannies[0].connection_args
+        open_store = functools.partial(self._open_store, nannies[0]) if stays else None
+        moving = self._timeout - min(_MOST_CLOSING_SECONDS, self._timeout * _CLOSING_SHARE)
+        handing_over = hand_over(addresses, *where, moving, patience, open_store)
+        self._launcher.background.start(install_from_launcher(*where, is_draining=True))
         # A scheduler that closes ends its workers, and then there is nothing to wait for.
-        endings = [*(p.ended for p in running), *(depot.closed for depot in depots)]
+        endings = [*(p.ended for p in running), *(store.closed for store in stores)]
         trouble = await _unless_all_end(handing_over, endings)
-        if trouble and trouble.startswith(UNREACHABLE) and running:
+        if isinstance(trouble, SchedulerUnreachable) and running:
             # If it sent them away before it went, their results were no longer wanted.
             word = asyncio.sleep(_DISMISSAL_SECONDS, trouble)
             trouble = await _unless_all_end(word, [p.dismissed for p in running])
@@ -127,18 +125,19 @@ class Retirements:
             text = f"results held only by {names} may be lost: {trouble}"
             self._launcher.report("drain-incomplete", text)
         closing = min(_MOST_CLOSING_SECONDS, (deadline - time.monotonic()) / 2)
-        await asyncio.gather(*(process.kill(closing, reason) for process in running))
+        exiting = max(0, deadline - time.monotonic() - EXIT_MARGIN_SECONDS)
+        await asyncio.gather(*(process.kill(closing, reason, exiting) for process in running))
 
-    async def _open_depot(self, nanny: RigNanny, sources: Sequence[str]) -> str:
+    async def _open_store(self, nanny: RigNanny, sources: Sequence[str]) -> str:
         """It listens where the workers do."""
         options = nanny.slot.options
         scheme, location = parse_address(nanny.address if options.nanny else sources[0])
         host = f"{scheme}://{unparse_host_port(parse_host_port(location)[0])}"
         folder = default_folder(options.local_directory)
-        depot = Depot(nanny.scheduler_addr, nanny.connection_args, folder)
-        await depot.open(sources, host, self._launcher.security, "worker")
-        self._depots.append(depot)
-        return depot.address
+        store = HandoverStore(nanny.scheduler_addr, nanny.connection_args, folder)
+        await store.open(sources, host, self._launcher.security, "worker")
+        self._stores.append(store)
+        return store.address
 
 
 async def _unless_all_end(

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import math
 import os
 import pickle
-import re
 import socket
 import time
 import uuid
@@ -28,6 +28,8 @@ from dask_rig.worker import entry
 from dask_rig.worker.messages import Broken, Closed, Dismissed, Drain, Failed, Running, Stop
 
 _KEEPER_SECONDS = 2.0
+#: A worker keeps the time limit on its exit itself. It is killed this much later.
+EXIT_MARGIN_SECONDS = 2.0
 
 
 class WorkerProcess:
@@ -50,6 +52,7 @@ class WorkerProcess:
         self._running_since: float | None = None
         self._failure: Failed | None = None
         self._broken: tuple[str, bool] | None = None
+        self._drain_timeout = 0.0
         self._timed_out = self._has_closed = False
         #: Whether the launcher has asked it to drain or to stop.
         self.was_sent_away = False
@@ -66,14 +69,22 @@ class WorkerProcess:
         if self._worker is not None:
             self._worker.send(message)
 
-    async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
-        """Ask the worker to close, then kill what is left. Returns when the tree is gone."""
+    async def kill(
+        self, timeout: float = 5, reason: str = "nanny-kill", exit_seconds: float | None = None
+    ) -> None:
+        """Ask the worker to close, then kill what is left. Returns when the tree is gone.
+
+        Once it has closed, its background work gets `exit_seconds`, or else `drain_timeout`.
+        """
         already_asked = self._stop_wanted.is_set()
         self._stop_wanted.set()
         if self.is_running and timeout > 0:
             if not already_asked:
-                self.tell(Stop(0.8 * timeout, reason))
+                self.tell(Stop(0.8 * timeout, reason, exit_seconds))
             if await _happens(self.ended, 0.8 * timeout):
+                return
+            exiting = self._drain_timeout if exit_seconds is None else exit_seconds
+            if self._has_closed and await _happens(self.ended, exiting + EXIT_MARGIN_SECONDS):
                 return
         await self._kill_tree()
 
@@ -94,6 +105,7 @@ class WorkerProcess:
     async def live(self, spec: WorkerSpec, template: Template) -> WorkerExit:
         """Start the worker, and return once it and all that it started are gone."""
         timeout = spec.slot.options.start_timeout
+        self._drain_timeout = spec.slot.options.drain_timeout
         self._background.start(self._limit_start(timeout))
         try:
             if not await self._unless_stopped(template.wait_ready()):
@@ -210,7 +222,9 @@ class WorkerProcess:
         fault = fault and printable(fault)
         start_error = None
         if fault and self._running_since is None:
-            start_error = _start_error(spec, fault, self._failure)
+            start_error = _start_error(
+                spec, fault, self._failure, time.monotonic() - self.forked_at
+            )
         is_busy = page is not None and page.running_tasks > 0
         return WorkerExit(
             fault=fault,
@@ -245,16 +259,20 @@ class WorkerProcess:
         return None if self._has_closed else how
 
 
-def _start_error(spec: WorkerSpec, fault: str, failure: Failed | None) -> LaunchError:
+def _start_error(
+    spec: WorkerSpec, fault: str, failure: Failed | None, seconds: float
+) -> LaunchError:
     text = f"worker {printable(str(spec.slot.name))} {fault}"
+    if not (failure and failure.traceback):
+        return LaunchError(text)
+    cause = None
+    with contextlib.suppress(Exception):  # Its class may exist only in the worker.
+        cause = pickle.loads(failure.pickled_error or b"")
     error = LaunchError(text)
-    # distributed's words when a server's death_timeout passes.
-    if failure and re.match(r"TimeoutError: \S+ start timed out", failure.summary):
+    if isinstance(cause, TimeoutError) and seconds >= (spec.slot.options.death_timeout or math.inf):
         error = SchedulerTimeoutError(f"{text.removesuffix('.')}; raise death_timeout")
-    if failure and failure.traceback:
-        with contextlib.suppress(Exception):  # Its class may exist only in the worker.
-            error.__cause__ = pickle.loads(failure.pickled_error or b"")
-        error.add_note(f"In the worker:\n{printable(failure.traceback)}")
+    error.__cause__ = cause
+    error.add_note(f"In the worker:\n{printable(failure.traceback)}")
     return error
 
 

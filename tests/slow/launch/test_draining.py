@@ -1,6 +1,7 @@
 """SIGTERM and lifetimes hand results over before workers leave."""
 
 import asyncio
+import contextlib
 import ctypes
 import os
 import signal
@@ -11,7 +12,7 @@ import dask.array
 import numpy
 import psutil
 import pytest
-from distributed import Event, Reschedule, get_worker, wait
+from distributed import Event, Reschedule, get_worker, secede, wait
 from distributed.core import Status
 from support.clusters import events, pid_of, running, wait_replaced, workers
 from support.processes import wait_gone, wait_until
@@ -263,7 +264,7 @@ def test_a_result_may_be_handed_over_and_released_while_a_task_fetches_it():
         assert not events(client, "data-lost")
 
 
-@pytest.mark.parametrize("n_workers", [2, 3], ids=["to a depot", "to another"])
+@pytest.mark.parametrize("n_workers", [2, 3], ids=["to a handover store", "to another"])
 def test_a_drain_passes_over_a_receiver_that_does_not_answer(n_workers):
     with running(n_workers=n_workers, drain_timeout="20s") as (_, client):
         address, silent = (workers(client)[name]["address"] for name in ("cpu0", "cpu1"))
@@ -277,6 +278,96 @@ def test_a_drain_passes_over_a_receiver_that_does_not_answer(n_workers):
             os.kill(pids[silent], signal.SIGCONT)
         assert not events(client, "drain-incomplete")
         assert client.gather(held) == list(range(10))
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def holders(client, future):
+    names = {info["address"]: name for name, info in workers(client).items()}
+    return {names.get(address) for address in client.who_has(future)[future.key]}
+
+
+def needed_on(client, names):
+    """A scattered value, and tasks that keep Dask from dropping its copies on those workers."""
+    value = client.scatter(os.urandom(8), workers=names[:1])
+    uses = [
+        client.submit(lambda _: (secede(), time.sleep(600)), value, workers=[name], pure=False)
+        for name in names
+    ]
+    wait_until(lambda: holders(client, value) == set(names))
+    return value, uses
+
+
+def by_signal(cluster, client, name):
+    address = workers(client)[name]["address"]
+    os.kill(pid_of(client, name), signal.SIGTERM)
+    wait_replaced(client, name, address)
+
+
+def by_scaling(cluster, client, name):
+    cluster.sync(cluster.scale_down, [name])
+
+
+def by_dasks_retirement(cluster, client, name):
+    assert client.retire_workers([workers(client)[name]["address"]])
+
+
+@pytest.mark.parametrize(
+    ("leave", "n_workers"),
+    [(by_signal, 3), (by_signal, 2), (by_scaling, 3), (by_dasks_retirement, 3)],
+    ids=["signal", "through a handover store", "scaling", "retire_workers"],
+)
+def test_a_copy_on_a_frozen_worker_does_not_count(leave, n_workers):
+    with running(n_workers=n_workers, drain_timeout="12s") as (cluster, client):
+        value, (leavers_use, _use) = needed_on(client, ["cpu0", "cpu1"])
+        expected, pid = value.result(), pid_of(client, "cpu1")
+        with frozen(pid):
+            leave(cluster, client, "cpu0")
+            leavers_use.cancel()
+            wait_until(lambda: len(workers(client)) == n_workers - (leave is not by_signal))
+            client.amm.run_once()  # It would take the new copy for a spare one.
+            assert holders(client, value) - {"cpu1"}
+            os.kill(pid, signal.SIGKILL)
+        assert value.result(30) == expected
+
+
+def test_a_holder_that_freezes_during_a_drain_is_asked_again():
+    with running(n_workers=3, drain_timeout="60s") as (cluster, client):
+        value, uses = needed_on(client, ["cpu1", "cpu0"])
+        leaving, asked = workers(client)["cpu0"]["address"], threading.Event()
+        usual = cluster.scheduler.handlers["proxy"]
+
+        async def proxy(msg, worker):
+            answer = await usual(msg, worker)
+            asked.set()
+            return answer
+
+        def end_the_wait_for_tasks(dask_worker):
+            dask_worker.state.long_running.clear()
+
+        cluster.scheduler.handlers["proxy"] = proxy
+        pid = pid_of(client, "cpu1")
+        os.kill(pid_of(client, "cpu0"), signal.SIGTERM)
+        assert asked.wait(30)
+        with frozen(pid):
+            client.run(end_the_wait_for_tasks, workers=[leaving])
+            wait_replaced(client, "cpu0", leaving)
+            assert "cpu2" in holders(client, value)
+        client.cancel(uses)
+
+
+def test_a_worker_with_a_handover_stores_name_is_a_worker(commands, scheduler):
+    host(commands, scheduler, "parked-cars", 1)
+    scheduler.wait_for_workers(1, timeout=60)
+    assert len(scheduler.run(os.getpid)) == len(scheduler.nthreads()) == 1
 
 
 def test_a_signal_that_follows_the_schedulers_goodbye_reports_no_loss(commands):

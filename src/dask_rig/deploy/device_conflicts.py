@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from dask_rig.deploy.host import RigWorker
     from dask_rig.deploy.local import LocalRigCluster
 
-_MEND = (
+_FIX = (
     "one RigWorker is all the workers of a host, so give it nprocs instead of repeating it "
     "(as SSHCluster's n_workers does)"
 )
@@ -30,23 +30,23 @@ _hosts: "weakref.WeakSet[RigWorker]" = weakref.WeakSet()
 _clusters: "weakref.WeakSet[LocalRigCluster]" = weakref.WeakSet()
 
 
-def claim(new: "RigWorker") -> None:
+def add_workers(new: "RigWorker") -> None:
     for other in [other for other in _hosts if not other.is_closed]:
         if other.scheduler_address != new.scheduler_address:
             continue
         if shared := _shared(new.slots, other.slots):
             raise OptionError(
-                f"another RigWorker in this process already has {labels(shared)}; {_MEND}, or "
+                f"another RigWorker in this process already has {labels(shared)}; {_FIX}, or "
                 "give each its own gpus"
             )
         if not _gpus(new.slots) and _fills_the_host(new) and _fills_the_host(other):
-            warn(f"two RigWorkers in this process each plan for all of its cores; {_MEND}")
+            warn(f"two RigWorkers in this process each plan for all of its cores; {_FIX}")
     warn_if_taken(new.slots)
     _hosts.add(new)
 
 
-def note_cluster(new: "LocalRigCluster") -> None:
-    """Whatever slots it has filled are its claim, until it closes."""
+def add_cluster(new: "LocalRigCluster") -> None:
+    """It has the GPUs of whatever slots it has filled, until it closes."""
     _clusters.add(new)
 
 

@@ -1,4 +1,4 @@
-"""Where a depot keeps its values: one nameless file, which goes with its process."""
+"""Where a handover store keeps its values: one nameless file, which goes with its process."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ class _Extent(NamedTuple):
     size: int
 
 
-class DepotFile:
+class HandoverFile:
     """`put` is for one thread at a time."""
 
     def __init__(self, folder: str) -> None:
