@@ -92,7 +92,8 @@ def rechunk_cupy_on_the_host(has_gpu: bool) -> None:
 
     def splitting_on_host(usual: Any) -> Any:
         def split(self: Any, data: Any, partition_id: Any) -> Any:
-            if not isinstance(data, getattr(sys.modules.get("cupy"), "ndarray", ())):
+            cupy_array: Any = getattr(sys.modules.get("cupy"), "ndarray", ())
+            if not isinstance(data, cupy_array):
                 return usual(self, data, partition_id)
             by_worker = usual(self, data.get(order="A"), partition_id)
             return {
