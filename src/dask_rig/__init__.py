@@ -7,6 +7,8 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from dask_rig.import_hooks import when_imported
+
 if TYPE_CHECKING:
     from dask_rig import gang
     from dask_rig.deploy.cuda import CUDAWorker, LocalCUDACluster
@@ -87,3 +89,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+def _when_imported(library: str, module: str, function: str) -> None:
+    when_imported(library, lambda: getattr(importlib.import_module(module), function)())
+
+
+# Whichever cluster this program connects to, its tasks must take the script's definitions along.
+_when_imported("cloudpickle", "dask_rig.script.pickling", "patch_cloudpickle")
+_when_imported("distributed", "dask_rig.script.client", "patch_distributed")

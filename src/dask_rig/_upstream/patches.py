@@ -139,6 +139,7 @@ _SHUFFLE_PLUGIN = "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin"
 _MONITOR = "distributed.system_monitor:SystemMonitor"
 _NVML = "distributed.diagnostics.nvml"
 _TCP = "distributed.comm.tcp:TCP"
+_CLOUDPICKLE = "cloudpickle.cloudpickle"
 
 # In your program.
 
@@ -195,6 +196,52 @@ GATHER_REFUSES_GANGS = Patch(
     "It would hand a gang back unfinished, as it does anything that is not a Dask future.",
     "correctness",
     (Has("distributed:Client.gather", "futures"),),
+)
+SCRIPT_DEFINITIONS = Patch(
+    "your program",
+    "cloudpickle's `Pickler.reducer_override` and its ids for classes, once dask-rig is imported",
+    "A task takes [the script's cached functions and classes](scripts.md) along, as they are when "
+    "it is submitted. cloudpickle sends the first by name, and overwrites the second in place.",
+    "correctness",
+    (
+        Uses(f"{_CLOUDPICKLE}:_class_getnewargs", "_get_or_create_tracker_id"),
+        Uses(f"{_CLOUDPICKLE}:_make_skeleton_class", "_lookup_class_or_track"),
+        Uses(f"{_CLOUDPICKLE}:_lookup_class_or_track", "_DYNAMIC_CLASS_TRACKER_BY_CLASS"),
+        Uses(f"{_CLOUDPICKLE}:_lookup_class_or_track", "_DYNAMIC_CLASS_TRACKER_BY_ID"),
+        Uses(f"{_CLOUDPICKLE}:_dynamic_class_reduce", "_class_setstate"),
+        Uses(f"{_CLOUDPICKLE}:_function_getstate", "_extract_code_globals __globals__"),
+        Has(f"{_CLOUDPICKLE}:_make_function", "code globals"),
+        Has(f"{_CLOUDPICKLE}:_lookup_module_and_qualname", "obj"),
+        Has(f"{_CLOUDPICKLE}:_is_registered_pickle_by_value", "module"),
+    ),
+)
+SCRIPT_IN_MESSAGES = Patch(
+    "your program",
+    "`distributed.protocol.pickle.dumps`, `deserialize` in `distributed.scheduler`, and "
+    "`SingletonExpr.__new__`",
+    "Dask sends the classes in a large array or frame by name. A scheduler in your own process "
+    "would keep your own classes and functions in waiting tasks, where later changes reach them.",
+    "correctness",
+    (
+        Uses("distributed.protocol.pickle:dumps", "_always_use_pickle_for"),
+        Uses("distributed.protocol.serialize:pickle_dumps", "pickle dumps"),
+        Uses(f"{_SCHEDULER}.update_graph", "deserialize"),
+        Uses("dask._expr:SingletonExpr.__new__", "_instances __new__"),
+    ),
+)
+SCRIPT_LOOK_UP = Patch(
+    "your program",
+    "`Client._send_to_scheduler`",
+    "Each client answers workers that need [a name from the script](scripts.md), and numbers its "
+    "graphs, so that it never gives a task a later definition.",
+    "correctness",
+    (
+        Uses("distributed:Client._graph_to_futures", "_send_to_scheduler update-graph"),
+        Uses("distributed:Client.subscribe_topic", "_send_to_scheduler _event_handlers"),
+        Has(f"{_SCHEDULER}.update_graph", "stimulus_id"),
+        Uses(f"{_SCHEDULER}.subscribe_topic", "_broker"),
+        Uses("distributed.broker:Broker._send_to_subscribers", "_topics subscribers event topic"),
+    ),
 )
 SPEC_SIGTERM = Patch(
     "your program",

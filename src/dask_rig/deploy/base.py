@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from dask.utils import parse_timedelta
-from distributed import Scheduler
 from distributed.exceptions import WorkerStartTimeoutError
 
 from dask_rig import monitor
@@ -16,7 +15,7 @@ from dask_rig._upstream import distributed as upstream
 from dask_rig.background import Background
 from dask_rig.deploy.scheduler import link_to_dashboard, with_http_prefix
 from dask_rig.errors import OptionError
-from dask_rig.script import sharing
+from dask_rig.script import lookup
 
 POLL_SECONDS = 0.02
 
@@ -41,14 +40,10 @@ class RigCluster(upstream.ReconcilingCluster):
             raise
 
     async def share_script(self) -> None:
-        """Let a scheduler on another host, and so its workers, ask for this script's names."""
-        if not isinstance(self.scheduler, Scheduler):
-            await sharing.share(self.scheduler_comm, self.security)
+        await lookup.prepare(self.scheduler_comm)
 
     def after_close(self) -> None:
         self.background.cancel()
-        if self.scheduler_comm is not None:
-            sharing.stop_sharing(self.scheduler_comm.address)
 
     @property
     def dashboard_link(self) -> str:

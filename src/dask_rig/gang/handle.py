@@ -34,7 +34,7 @@ from dask_rig.gang.display import LabelledOutput, progress_line
 from dask_rig.gang.script import run_script
 from dask_rig.gang.sharding import SPLITS
 from dask_rig.options import values
-from dask_rig.script import by_value
+from dask_rig.script import startup
 
 _ENDING_SECONDS = 10.0
 # Each has a connection from the client's pool of 512, and needs another now and then.
@@ -307,7 +307,7 @@ def submit(
     if not isinstance(client, Client) or not callable(fn):
         raise OptionError("a gang takes a distributed.Client, then a function")
     try:
-        call = by_value.dumps_call(fn, args, dict(kwargs or {}))
+        call = startup.dumps_call(client, fn, args, dict(kwargs or {}))
     except Exception as error:
         raise OptionError(f"the function or its arguments cannot be pickled: {error}") from error
     if any(isinstance(value, Future) for value in (*args, *(kwargs or {}).values())):

@@ -20,7 +20,7 @@ from dask_rig.gang.shard import Shard
 from dask_rig.gang.sharding import PartitionSlice, ShardPlan
 from dask_rig.import_hooks import when_imported
 from dask_rig.process.channel import Channel
-from dask_rig.script import pickling
+from dask_rig.script import startup
 from dask_rig.store import pinned, serialization
 from dask_rig.worker.current import here
 
@@ -81,7 +81,8 @@ def main(setup: RankSetup, worker: Channel, _: object) -> int:
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     dask.config.config.update(pickle.loads(setup.config))
     if not setup.is_script:
-        pickling.install_in_rank()
+        startup.prepare_rank()
+        startup.use_scheduler(*setup.scheduler)
     heap.undo_dasks_setting()
     same_host.install()  # It is used only with workers that have it.
     names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT", "LOCAL_WORLD_SIZE"

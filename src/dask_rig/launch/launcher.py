@@ -29,7 +29,8 @@ from dask_rig.options import Options
 from dask_rig.options.config import with_names_as_typed
 from dask_rig.planning import Slot
 from dask_rig.process import descriptors, pid_file
-from dask_rig.process.templates import Recipe, Template, TemplatePool
+from dask_rig.process.templates import Template, TemplatePool, TemplateSpec
+from dask_rig.script import lookup
 from dask_rig.worker.messages import SPARE_MEMORY_KEY
 
 _EVENT_SECONDS, _LAST_EVENTS_SECONDS = 10.0, 0.3
@@ -65,6 +66,7 @@ class Launcher:
         self.background = Background("the launcher")
         self._events = Background("sending an event")
         self.is_closed = self.has_finished = self._has_lost_scheduler = False
+        self._has_prepared_scheduler = False
 
     def warm_up(self, slots: Sequence[Slot]) -> None:
         """Set the templates importing while the caller waits for its scheduler."""
@@ -83,13 +85,13 @@ class Launcher:
         modules = {*self._imported_here, *prestart.shareable(slot.options.pre_import or ())}
         if slot.options.dashboard:
             modules.add("distributed.dashboard.worker")
-        recipe = Recipe(
+        spec = TemplateSpec(
             read_once=prestart.read_once(environ),
             modules=tuple(sorted({"distributed", *modules})),
             imports=self.options.multiprocessing_method == "forkserver",
             plugins=plugins,
         )
-        return self.templates.acquire(slot.name, recipe)
+        return self.templates.acquire(slot.name, spec)
 
     def make_nanny(self, slot: Slot, scheduler_address: str) -> RigNanny:
         self._scheduler_address = scheduler_address
@@ -158,6 +160,9 @@ class Launcher:
                 raise LaunchError(f"worker {nanny.name} was closed before it had started") from None
             failure = nanny.failure or _launch_error(nanny.slot, error.__cause__ or error)
             raise failure from failure.__cause__
+        if not self._has_prepared_scheduler:
+            self._has_prepared_scheduler = True
+            await lookup.prepare(nanny.scheduler)
 
     async def close(self, timeout: float = 5, reason: str = "launcher-close") -> None:
         """Returns when every process that it started is gone."""

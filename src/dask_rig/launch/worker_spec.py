@@ -11,11 +11,10 @@ import dask.config
 from distributed import Nanny
 
 from dask_rig.errors import OptionError
-from dask_rig.launch import prestart, script_relay
+from dask_rig.launch import prestart
 from dask_rig.options import Options
 from dask_rig.options.declarations import Use, names_for
 from dask_rig.planning import Slot
-from dask_rig.script.messages import ADDRESS_VARIABLE
 from dask_rig.worker.current import SLOT_VARIABLE
 from dask_rig.worker.messages import Setup
 
@@ -114,7 +113,6 @@ def spec_for(
         environ={
             **full_environ(own_env),
             SLOT_VARIABLE: json.dumps(slot.describe()),
-            ADDRESS_VARIABLE: script_relay.address_for(nanny, launcher_id),
         },
         memory_ceiling=int(memory_limit * terminate) if memory_limit and enforced else None,
         setup=Setup(

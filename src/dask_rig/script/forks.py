@@ -9,8 +9,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from dask_rig.script import arrivals
-from dask_rig.script.by_value import Namespace, Shared, is_script, redirected
+from dask_rig.script import received
+from dask_rig.script.received import Namespace, Process, redirected
+from dask_rig.script.versions import is_script
 
 _SEARCH_DEPTH, _SEARCH_WIDTH = 6, 200
 
@@ -22,15 +23,15 @@ def choose_namespace(_: object) -> None:
     task that forked it, whose frames are still on the stack.
     """
     given = list(_script_functions_near(vars(multiprocessing.current_process())))
-    candidates = itertools.chain((f.__globals__ for f in given), arrivals.calling_namespaces())
-    if Shared.namespace is None:
-        Shared.namespace = next(candidates, {"__name__": "__main__"})
+    candidates = itertools.chain((f.__globals__ for f in given), received.calling_namespaces())
+    if Process.namespace is None:
+        Process.namespace = next(candidates, {"__name__": "__main__"})
     # Python 3.13 warns when a generator's code is swapped for a plain function's.
     with warnings.catch_warnings(action="ignore"):
-        for function in {*arrivals.functions(), *given}:
+        for function in {*received.functions(), *given}:
             own = function.__globals__
-            if is_script(own) and own is not Shared.namespace and function not in redirected:
-                _redirect(function, Shared.namespace)
+            if is_script(own) and own is not Process.namespace and function not in redirected:
+                _redirect(function, Process.namespace)
 
 
 def _script_functions_near(root: Any) -> Iterator[types.FunctionType]:

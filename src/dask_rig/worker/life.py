@@ -31,7 +31,7 @@ from dask_rig.process import child
 from dask_rig.process.channel import Channel
 from dask_rig.process.messages import Terminated
 from dask_rig.process.shared_page import SharedPage
-from dask_rig.script import pickling
+from dask_rig.script import startup
 from dask_rig.store import pinned, serialization
 from dask_rig.transfer.broadcasts import BroadcastMixin
 from dask_rig.transfer.stand_ins import StandInMixin
@@ -66,7 +66,7 @@ def main(setup: Setup, launcher: Channel, page: SharedPage) -> int:
         slot, options = here(), setup.options
         set_up_logs(slot.name, options.silence_logs, options.log_spilling)
         speed.prepare_process(slot, options, setup.launcher_pid)
-        pickling.install_in_worker()
+        startup.prepare_worker()
         metrics.watch_gpu(slot.gpus[0] if slot.vendor == "nvidia" else None)
         pinned.home.vendor = slot.vendor
         serialization.landing.is_worker = True
@@ -77,6 +77,9 @@ def main(setup: Setup, launcher: Channel, page: SharedPage) -> int:
         if must_be_first or not (slot.gpus and has_preloads):
             device.run()
         worker_class, arguments = pickle.loads(setup.class_and_arguments)
+        startup.use_scheduler(
+            arguments["scheduler_ip"], arguments["security"], options.scheduler_sni
+        )
         # Not asyncio.run, whose SIGINT handler the tasks' forked children would inherit.
         loop = asyncio.Runner(loop_factory=get_loop_factory()).get_loop()
         asyncio.set_event_loop(loop)

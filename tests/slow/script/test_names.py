@@ -112,7 +112,8 @@ def use(client):
     assert client.submit(pickle.loads, SAVED).result(60) == pickle.loads(SAVED)
     seen = set(client.gather(client.map(predict, range(30))))
     assert len(seen) == len({pid for pid, *_ in seen})
-    assert client.submit(lambda: (model(), loaded())[1]).result() == ["model"]
+    assert client.submit(kind, Model(1)).result() == "model"
+    assert client.submit(lambda: model).result() is model
     assert client.submit(use_all).result() == ALL
     assert client.gather(client.map(add(1), [1]) + client.map(fibonacci, [10])) == [2, 55]
     assert client.submit(typing.get_type_hints, Step).result()["colour"] == Colour | None
@@ -170,10 +171,11 @@ with LocalRigCluster(2, threads_per_worker=2, dashboard_address=None) as cluster
     error = error_of(client.submit(pickle.loads, b"c__main__\\nCONNECTION\\n."))
     assert "it cannot be pickled" in error
     error = error_of(client.submit(pickle.loads, b"c__main__\\njson\\n."))
-    assert "no script that dask-rig can reach defines it" in error and "in a module" in error
+    assert "no connected script that has imported dask_rig defines it" in error and "in a module" in error
 
     client.restart()
     assert client.submit(use_all).result() == ALL
+    assert client.submit(pickle.loads, SAVED).result(60) == pickle.loads(SAVED)
     client.close()
 """
 
@@ -191,6 +193,7 @@ with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as clus
     command = [sys.executable, "-m", "dask_rig", "worker", "--no-dashboard", "--nprocs", "1"]
     with subprocess.Popen([*command, cluster.scheduler_address]) as launcher:
         try:
+            client.wait_for_workers(1, timeout=60)
             use(client)
         finally:
             client.retire_workers(list(client.nthreads()))
@@ -198,7 +201,7 @@ with LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as clus
 """
 
 
-def test_a_launcher_elsewhere_asks_the_scheduler_in_the_scripts_process(commands):
+def test_a_script_that_made_a_stock_scheduler_need_not_import_dask_rig(commands):
     run(commands, BESIDE_A_STOCK_SCHEDULER)
 
 
@@ -258,32 +261,46 @@ def test_a_notebook_may_define_a_name_again(commands):
     commands.script(source)
 
 
-def test_a_script_out_of_reach(commands, scheduler):
-    """What has come by value is still found by name, and a gang brings its names along."""
+def test_a_client_that_only_connects(commands, scheduler):
+    """Until it imports dask_rig, only what has come by value is found by name."""
     address = scheduler.scheduler.address
     commands.worker(address, "--nprocs", 1)
     source = """
-from multiprocessing.reduction import ForkingPickler
-before = dict(vars(ForkingPickler)), dict(vars(cloudpickle.cloudpickle)), sys.modules["__main__"]
-from dask_rig import gang
-
 client = Client(sys.argv[1])
 client.wait_for_workers(1, timeout=60)
 error = error_of(client.submit(pickle.loads, pickle.dumps(Colour.RED)))
-assert "'Colour' cannot be had" in error and "only connects to a cluster" in error
+assert "'Colour' cannot be had" in error and "import dask_rig in the script" in error, error
 saved = client.submit(lambda value: pickle.dumps([value, double]), Pair(1, 2)).result()
 assert pickle.loads(saved) == [Pair(1, 2), double]
+
+from dask_rig import gang
+use(client)
 assert gang.run(client, use_all, timeout=60) == [ALL]
-assert before == (vars(ForkingPickler), vars(cloudpickle.cloudpickle), sys.modules["__main__"])
+check(gang.run(client, load_and_save, SAVED, timeout=60)[0])
 """
     run(commands, source, address)
 
 
-def test_a_rig_worker_answers_for_its_own_script(commands, scheduler):
+def test_a_task_gets_the_names_of_the_script_that_submitted_it(commands, scheduler):
+    address = scheduler.scheduler.address
     source = """
-from dask_rig import RigWorker
+        import pickle, subprocess, sys
+        from dask_rig import RigWorker
+        from distributed import Client
 
-with RigWorker(sys.argv[1], n_workers=1, dashboard=False), Client(sys.argv[1]) as client:
-    check(client.submit(lambda: pickle.dumps([*pickle.loads(SAVED), double])).result(60))
-"""
-    run(commands, source, scheduler.scheduler.address)
+        class Model:
+            owner = sys.argv[2]
+
+        def owner(client):
+            saved = pickle.dumps(Model())
+            return client.submit(lambda: pickle.loads(saved).owner, pure=False).result(60)
+
+        with Client(sys.argv[1]) as client:
+            if Model.owner == "second":
+                sys.exit(owner(client) != "second")
+            with RigWorker(sys.argv[1], n_workers=1, dashboard=False):
+                assert owner(client) == "first"
+                subprocess.run([sys.executable, __file__, sys.argv[1], "second"], check=True)
+                assert owner(client) == "first"
+    """
+    commands.script(source, address, "first")
