@@ -94,8 +94,8 @@ class DeviceHostFile(Store):
         """Move one value from the host to disk. Returns its size, or -1 if none could go."""
         if not self._stands_alone:
             return super().evict()
-        before = self.tiers.ledger.host
-        return max(0, before - self.tiers.ledger.host) if self.tiers.evict_from_host() else -1
+        before = self.tiers.accounting.host
+        return max(0, before - self.tiers.accounting.host) if self.tiers.evict_from_host() else -1
 
     @property
     def device(self) -> Tier:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from dask_rig.store.finding import footprint
+from dask_rig.store.traversal import footprint
 
 
 class DeviceMemoryId(NamedTuple):

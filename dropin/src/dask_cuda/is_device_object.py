@@ -5,7 +5,7 @@ from typing import Any
 from dask.utils import Dispatch
 
 from dask_cuda.is_spillable_object import is_spillable_object
-from dask_rig.store.finding import device_values
+from dask_rig.store.traversal import device_values
 
 is_device_object = Dispatch(name="is_device_object")
 

@@ -1,16 +1,29 @@
-"""What a look-up of one of the script's names needs of distributed's insides."""
+"""What a look-up of one of the script's names needs of distributed's insides.
 
-from typing import Any
+It does not import distributed, which a task's child process may never need.
+"""
 
-from dask.typing import Key
-from distributed import Client, Scheduler
-from distributed.utils import thread_state  # type: ignore[attr-defined]
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dask.typing import Key
+    from distributed import Client, Scheduler
 
 
 def running_task() -> tuple[Key, float] | None:
     """Its key and start, so different for each run. None in a thread that runs no task."""
-    started = getattr(thread_state, "start_time", None)
-    return None if started is None else (thread_state.key, started)
+    state: Any = getattr(sys.modules.get("distributed.utils"), "thread_state", None)
+    started = getattr(state, "start_time", None)
+    return None if started is None else (state.key, started)
+
+
+def may_skip_cloudpickle(value: Any) -> bool:
+    """Whether Dask sends it with plain pickle when it is large, whatever it holds."""
+    is_plain = sys.modules["distributed.protocol.pickle"]._always_use_pickle_for
+    return not isinstance(value, str | bytes) and bool(is_plain(value))
 
 
 def is_subscribed(client: Client, topic: str) -> bool:

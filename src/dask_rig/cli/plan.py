@@ -39,7 +39,9 @@ def main(machine: str | None, as_json: bool, **flags: Any) -> None:
             for slot in planned:
                 refuse_missing_packages(slot.options, bool(slot.gpus))
     if as_json:
-        click.echo(json.dumps({"workers": [slot.describe() for slot in planned]}, indent=2))
+        click.echo(
+            json.dumps({"workers": [slot.describe(hide_env=True) for slot in planned]}, indent=2)
+        )
     else:
         _print_table(planned)
     for note in planned.notes:

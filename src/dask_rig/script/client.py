@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 
-from dask_rig._upstream import patches
+from dask_rig._upstream import clients, patches
 from dask_rig.script import pickling, versions
 from dask_rig.script.pickling import around
 from dask_rig.script.received import Process
@@ -63,8 +63,7 @@ def _dumps(usual: Any, value: Any, *, buffer_callback: Any = None, **options: An
         result = usual(value, buffer_callback=collect, **options)
     finally:
         is_dask_pickling.reset(token)
-    is_plain = sys.modules["distributed.protocol.pickle"]._always_use_pickle_for  # noqa: SLF001
-    if not isinstance(value, str | bytes) and is_plain(value) and b"__main__" in result:
+    if clients.may_skip_cloudpickle(value) and b"__main__" in result:
         buffers.clear()
         protocol = options.get("protocol") or pickle.HIGHEST_PROTOCOL
         result = cloudpickle.dumps(value, protocol, collect if protocol >= 5 else None)
@@ -101,10 +100,8 @@ def note_submission(client: "Client") -> Submission:
 
 
 def _subscribe(client: "Client") -> None:
-    from dask_rig._upstream.clients import is_subscribed
-
-    if not is_subscribed(client, TOPIC):
-        client.subscribe_topic(TOPIC, functools.partial(_reply, weakref.ref(client)))  # type: ignore[no-untyped-call]
+    if not clients.is_subscribed(client, TOPIC):
+        client.subscribe_topic(TOPIC, functools.partial(_reply, weakref.ref(client)))
 
 
 async def _reply(reference: "weakref.ref[Client]", event: tuple[float, Any]) -> None:

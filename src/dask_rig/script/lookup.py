@@ -39,7 +39,7 @@ class ScriptNames(extension.Part):
     def handlers(self) -> Mapping[str, Callable[..., Any]]:
         return {"rig_script_name": self._look_up, "rig_script_answer": self._take_answer}
 
-    def update_graph(  # type: ignore[override]
+    def update_graph(
         self, scheduler: Scheduler, *, client: str, tasks: list[Key], stimulus_id: str, **_: Any
     ) -> None:
         if client in clients.subscribers(scheduler, TOPIC):
@@ -68,7 +68,7 @@ class ScriptNames(extension.Part):
 
     async def _ask(self, script: str, name: str, stimulus_id: str | None) -> Answer:
         request = next(self._requests)
-        reply = self._waiting[request] = asyncio.get_running_loop().create_future()
+        reply = self._waiting[request] = asyncio.Future[Answer]()
         clients.send_event(self.scheduler, script, TOPIC, (request, name, stimulus_id))
         try:
             # Less than the asker waits, so that it hears why.
@@ -103,7 +103,7 @@ def ask(contact: bytes, name: str, key: Key | None, submission: Submission | Non
         try:
             async with (
                 asyncio.timeout(_ANSWER_SECONDS),
-                rpc(address, connection_args=arguments) as scheduler,  # type: ignore[no-untyped-call]
+                rpc(address, connection_args=arguments) as scheduler,
             ):
                 await extension.ensure_installed(scheduler, ScriptNames)
                 origin = submission and tuple(submission)

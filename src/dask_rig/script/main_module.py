@@ -10,6 +10,7 @@ import threading
 import types
 from typing import Any, NamedTuple
 
+from dask_rig._upstream.clients import running_task
 from dask_rig.script import pickling, received
 from dask_rig.script.client import Answer, Submission, is_dask_pickling
 
@@ -51,16 +52,8 @@ def update_origin(**fields: Any) -> None:
 
 
 def origin() -> Origin:
-    task = _running_task()
+    task = running_task()
     return _origin._replace(key=task[0]) if task else _origin
-
-
-def _running_task() -> tuple[Any, float] | None:
-    if "distributed" not in sys.modules:
-        return None
-    from dask_rig._upstream.clients import running_task
-
-    return running_task()
 
 
 def _get(name: str) -> Any:
@@ -72,7 +65,7 @@ def _get(name: str) -> Any:
     for namespace in namespaces:
         if name in namespace:
             return namespace[name]
-    task = _running_task()
+    task = running_task()
     if task is None or task != _thread.task:
         _thread.task, _thread.answers = task, {}
     if name not in (answers := _thread.answers):

@@ -188,7 +188,7 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if found is _Unpickler.make_wrapper or found is _Unpickler.fill_wrapper:
             return functools.partial(found, self)
-        steps = [self._make_function, self._fill_function, self._fill_class]
+        steps: list[Any] = [self._make_function, self._fill_function, self._fill_class]
         for usual, own in zip(upstream.rebuilding_steps(), steps, strict=True):
             if found is usual:
                 return functools.partial(own, usual)

@@ -10,14 +10,14 @@ import functools
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cloudpickle
 
 from dask_rig._upstream.cloudpickle import is_importable
 
 CachedFunction = type(functools.cache(len))
-_DISPATCHER_CODE = functools.singledispatch(len).__code__
+_DISPATCHER_CODE = cast(types.FunctionType, functools.singledispatch(len)).__code__
 _HEAP_TYPE = 1 << 9
 
 #: Classes whose own `__reduce__`, which may be slow, has given more than a name.
@@ -58,7 +58,8 @@ def parts_of(obj: Any) -> Parts:
         state = {key: value for key, value in vars(obj).items() if key != "cache_parameters"}
         return Parts(_cached, (obj.__wrapped__, obj.cache_parameters()), _set_state, state)
     if type(obj) is types.FunctionType:
-        return Parts(_dispatcher, (), _register_all, (obj.__wrapped__, dict(vars(obj)["registry"])))
+        own = vars(obj)
+        return Parts(_dispatcher, (), _register_all, (own["__wrapped__"], dict(own["registry"])))
     base: Any = next(cls for cls in type(obj).__mro__ if not is_defined_in_python(cls))
     args = type(obj), base, None if base is object else base(obj)
     return Parts(vars(copyreg)["_reconstructor"], args, _set_state, obj.__getstate__())
@@ -70,7 +71,7 @@ def is_defined_in_python(cls: type) -> bool:
 
 def reduce_curry(obj: Any) -> Any:
     """toolz's `curry` names the function that it decorates. It has no state to keep."""
-    cls = type(obj)
+    cls: Any = type(obj)
     is_curry = cls.__name__ == "curry" and cls.__module__ in (
         "toolz.functoolz",
         "cytoolz.functoolz",
@@ -85,7 +86,7 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 
 def _dispatcher() -> Any:
-    return functools.singledispatch(lambda: None)
+    return functools.singledispatch(lambda _: None)
 
 
 def _register_all(dispatcher: Any, state: tuple[Any, dict[type, Any]]) -> None:
