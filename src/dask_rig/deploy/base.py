@@ -11,7 +11,7 @@ from dask.utils import parse_timedelta
 from distributed.exceptions import WorkerStartTimeoutError
 
 from dask_rig import monitor
-from dask_rig._upstream import distributed as upstream
+from dask_rig._upstream.spec_cluster import ReconcilingCluster
 from dask_rig.background import Background
 from dask_rig.deploy.scheduler import link_to_dashboard, with_http_prefix
 from dask_rig.errors import OptionError
@@ -20,7 +20,7 @@ from dask_rig.script import lookup
 POLL_SECONDS = 0.02
 
 
-class RigCluster(upstream.ReconcilingCluster):
+class RigCluster(ReconcilingCluster):
     scheduler: Any
     #: Where the dashboard listens, if that may not be the scheduler's own address.
     _dashboard_address: Any = None

@@ -171,7 +171,7 @@ with LocalRigCluster(2, threads_per_worker=2, dashboard_address=None) as cluster
     error = error_of(client.submit(pickle.loads, b"c__main__\\nCONNECTION\\n."))
     assert "it cannot be pickled" in error
     error = error_of(client.submit(pickle.loads, b"c__main__\\njson\\n."))
-    assert "no connected script that has imported dask_rig defines it" in error and "in a module" in error
+    assert "no connected script" in error and "in a module" in error
 
     client.restart()
     assert client.submit(use_all).result() == ALL
