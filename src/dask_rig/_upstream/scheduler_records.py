@@ -17,7 +17,7 @@ SPILLING_ACTIVITIES = ("execute", "gather-dep", "get-data", "memory-monitor")
 
 
 def is_serving(worker: WorkerState) -> bool:
-    """Not one that is draining, nor a depot, which joins as if it were."""
+    """Not one that is draining, nor a handover store, which joins as if it were."""
     return worker.status in (Status.running, Status.paused)
 
 

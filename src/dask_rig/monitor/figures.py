@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dask_rig._upstream.scheduler_records import metered_bytes
-from dask_rig.launch.depot import NAME_PREFIX
 
 TIERS = ("device", "host", "disk")
 MOVES = ("device-to-host", "host-to-device", "disk-write", "disk-read")
@@ -39,11 +38,6 @@ def counts_of(worker: Identity) -> Counts:
         moved_by(metrics) or {},
         metrics.get("rig_worker", {}).get("received") or {},
     )
-
-
-def is_depot(name: object, status: str) -> bool:
-    """A depot registers as a worker that is already leaving."""
-    return status == "closing_gracefully" and str(name).startswith(NAME_PREFIX)
 
 
 def stored_by(metrics: Mapping[str, Any]) -> dict[str, int]:

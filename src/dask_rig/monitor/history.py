@@ -25,11 +25,11 @@ class History:
         self,
         now: float,
         workers: Mapping[str, Mapping[str, Any]],
-        depots: Iterable[Mapping[str, Any]] = (),
+        stores: Iterable[Mapping[str, Any]] = (),
     ) -> None:
-        """From the metrics of each worker, by address, and of each depot."""
+        """From the metrics of each worker, by address, and of each handover store."""
         values = dict.fromkeys((*TIERS, *MOVES), 0.0)
-        values["parked"] = sum(stored_by(metrics)["disk"] for metrics in depots)
+        values["parked"] = sum(stored_by(metrics)["disk"] for metrics in stores)
         elapsed = now - self.samples[-1].time if self.samples else 0
         before, self._moved = self._moved, {}
         for address, metrics in workers.items():

@@ -11,8 +11,9 @@ from dask_rig import extension
 from dask_rig._upstream import scheduler_records as records
 from dask_rig._upstream.worker_protocol import is_removal
 from dask_rig.launch.losses import EVENT_TOPIC
+from dask_rig.launch.roles import is_handover_store
 from dask_rig.monitor import wording
-from dask_rig.monitor.figures import SpillMeter, is_depot
+from dask_rig.monitor.figures import SpillMeter
 from dask_rig.monitor.roster import Roster
 from dask_rig.monitor.status import ACTIVITIES_KEY, Status, silent_after, status_of
 
@@ -61,7 +62,7 @@ class Observer(extension.Part):
 
     def _follow(self, address: str) -> bool:
         worker = self.scheduler.workers[address]
-        if is_depot(worker.name, worker.status.name):
+        if is_handover_store(worker.extra):
             return False
         self._workers[address] = worker
         if self._hears_heartbeats and "rig" not in worker.extra:

@@ -9,9 +9,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from dask_rig.launch.roles import is_handover_store
 from dask_rig.monitor import faults
 from dask_rig.monitor.faults import Fault, FaultLog
-from dask_rig.monitor.figures import Counts, Identity, counts_of, is_depot
+from dask_rig.monitor.figures import Counts, Identity, counts_of
 
 # An adaptive cluster goes through names without end.
 _MOST_REMEMBERED = 10_000
@@ -60,7 +61,7 @@ class Roster:
         roster = cls()
         for time, event in events:
             roster.note_event(time, event)
-        workers = [each for each in workers if not is_depot(each["name"], each["status"])]
+        workers = [each for each in workers if not is_handover_store(each)]
         for worker in workers:
             roster._add(worker)
         hosts = set(map(roster.host_of, workers))

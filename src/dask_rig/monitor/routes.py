@@ -13,9 +13,9 @@ from dask_rig import extension
 from dask_rig._upstream import patches
 from dask_rig._upstream import scheduler_records as records
 from dask_rig.errors import OptionError
-from dask_rig.launch import safekeeping
+from dask_rig.launch.losses import LossReporter
+from dask_rig.launch.roles import is_handover_store
 from dask_rig.monitor import pages, prometheus
-from dask_rig.monitor.figures import is_depot
 from dask_rig.monitor.history import SAMPLE_SECONDS, History
 from dask_rig.monitor.observer import Observer, status_in
 from dask_rig.monitor.plots import plots_of
@@ -38,7 +38,7 @@ def attach(scheduler: Scheduler) -> None:
         )
     # First, so that a worker's end is listed before the loss of its data.
     extension.install(scheduler, Observer)
-    safekeeping.attach(scheduler)
+    extension.install(scheduler, LossReporter)
     shortages.attach(scheduler)
     extension.install(scheduler, _Page)
 
@@ -65,13 +65,13 @@ class _Page(extension.Part):
             )
 
     def tick(self) -> None:
-        workers, depots = {}, []
+        workers, stores = {}, []
         for address, worker in self.scheduler.workers.items():
-            if is_depot(worker.name, worker.status.name):
-                depots.append(worker.metrics)
+            if is_handover_store(worker.extra):
+                stores.append(worker.metrics)
             else:
                 workers[address] = worker.metrics
-        self._history.record(time.monotonic(), workers, depots)
+        self._history.record(time.monotonic(), workers, stores)
 
     @property
     def is_over(self) -> bool:

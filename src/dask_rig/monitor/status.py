@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict, cast
 
+from dask_rig.launch.roles import is_handover_store
 from dask_rig.monitor.faults import Fault
-from dask_rig.monitor.figures import MOVES, Counts, Identity, is_depot, moved_by, stored_by
+from dask_rig.monitor.figures import MOVES, Counts, Identity, moved_by, stored_by
 from dask_rig.monitor.roster import Departed, Roster
 
 FORMAT_VERSION = 1
@@ -124,7 +125,7 @@ def status_of(
     roster: Roster | None = None,
     activities: Any = None,
 ) -> Status:
-    """`workers` is by address, and may include depots and workers that are not dask-rig's."""
+    """`workers` is by address, and may include handover stores and plain Dask workers."""
     roster = roster or Roster.from_events((), workers.values(), now)
     silent_before = now - silent_after(len(workers))
     present, missing = defaultdict(list), defaultdict(list)
@@ -132,7 +133,7 @@ def status_of(
     parked = []
     for address, worker in sorted(workers.items(), key=lambda item: natural(item[1]["name"])):
         name, host, metrics = str(worker["name"]), roster.host_of(worker), worker["metrics"]
-        if is_depot(name, worker["status"]):
+        if is_handover_store(worker):
             size = stored_by(metrics)["disk"]
             parked.append(ParkedData(name=name, address=address, host=host, bytes=size))
             continue

@@ -14,7 +14,7 @@ from dask_rig._upstream.departed_peers import dial_briefly
 from dask_rig.worker.worker_class import compose, take_task_key
 
 
-def test_a_depot_registers_with_the_fields_that_the_scheduler_takes():
+def test_a_handover_store_registers_with_the_fields_that_the_scheduler_takes():
     fields = protocol.registration("tcp://127.0.0.1:1", "name", "folder", {})
     del fields["op"], fields["reply"]
     inspect.signature(Scheduler.add_worker).bind("self", "comm", **fields)

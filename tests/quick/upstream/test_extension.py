@@ -175,3 +175,20 @@ async def test_a_worker_joins_a_scheduler_that_may_not_be_asked_for_its_version(
         OurWorker(scheduler.address, **LOOPBACK) as worker,
     ):
         assert list(scheduler.workers) == [worker.address]
+
+
+@on_a_loop
+async def test_the_monitor_replaces_nothing_that_schedules():
+    async with stock() as (scheduler, _):
+        owners = [scheduler, scheduler.rpc, scheduler.plugins["shuffle"]]
+        tables = [scheduler.handlers, scheduler.stream_handlers, *map(vars, owners)]
+        before, policies = list(map(dict, tables)), set(scheduler.extensions["amm"].policies)
+        monitor.attach(scheduler)
+        changed = {
+            name
+            for table, earlier in zip(tables, before, strict=True)
+            for name, value in table.items()
+            if value is not earlier.get(name)
+        }
+        assert changed == {"heartbeat_worker", "rig_status", "rig_install_part"}
+        assert scheduler.extensions["amm"].policies == policies

@@ -11,7 +11,8 @@ from support.monitoring import SMALL_CARDS, fetch, reported, scraped, status
 from support.processes import wait_until
 from support.simulator import MiB, lose_gpu
 
-from dask_rig import RigWorker, monitor
+from dask_rig import RigWorker, extension, monitor
+from dask_rig.launch.draining_part import Draining
 from dask_rig.monitor.observer import status_in
 
 
@@ -111,9 +112,10 @@ def test_a_plain_worker_spills_and_then_is_killed(scheduler, commands):
     assert "0 of 1 worker on 0 of 1 host" in text and "worker plain went without closing" in text
 
 
-def test_a_depot_is_parked_data_and_no_worker(scheduler, tmp_path):
+def test_a_handover_store_is_parked_data_and_no_worker(scheduler, tmp_path):
     client, inner = scheduler, scheduler.cluster.scheduler
     client.run_on_scheduler(monitor.dask_setup)
+    client.sync(extension.ensure_installed, client.scheduler, Draining)
     client.sync(client.scheduler.rig_park_in, folder=str(tmp_path))
     options = {"n_workers": 1, "gpus": "none", "dashboard": False, "host": "127.0.0.1"}
     with RigWorker(inner.address, name="parked-by-name", **options) as leaving:
