@@ -148,6 +148,7 @@ def includes(found: Installed | None, name: str) -> bool:
 
 async def ensure_installed(scheduler: SchedulerRpc, part: type[Part]) -> None:
     """Through an rpc, such as `client.scheduler`. Raises ExtensionError if that cannot be done."""
+    patches.raise_earlier_error()
     if (found := await installed(scheduler)) is None:
         try:
             plugin = pickle.dumps(Extension())

@@ -1,14 +1,10 @@
-"""Setting a library up when a task first imports it, rather than importing it ourselves."""
+"""Setting a library up when it is first imported, rather than importing it ourselves."""
 
-import importlib.abc
-import logging
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
-
-logger = logging.getLogger("dask_rig")
 
 _waiting: defaultdict[str, list[Callable[[], object]]] = defaultdict(list)
 
@@ -27,10 +23,12 @@ def _perform(module: str | None, action: Callable[[], object]) -> None:
     try:
         action()
     except Exception as error:
-        logger.warning("could not set up %s for this worker: %r", module, error)
+        import logging  # Late, since `import dask_rig` imports this module.
+
+        logging.getLogger("dask_rig").warning("could not set up %s: %r", module, error)
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
     def __init__(self) -> None:
         self._asking_others = threading.local()
 
@@ -50,7 +48,7 @@ class _Finder(importlib.abc.MetaPathFinder):
         return spec
 
 
-class _Loader(importlib.abc.Loader):
+class _Loader:
     def __init__(self, real: Any) -> None:
         self._real = real
 

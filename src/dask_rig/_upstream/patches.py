@@ -79,7 +79,8 @@ def apply(patch: Patch, owner: Any = None, /, **wrappers: Callable[[Any], Any]) 
     absent = [name for name in wrappers if not (name in owner if is_dict else hasattr(owner, name))]
     if cause := failure_of(patch) or (absent and f"there is no {', '.join(absent)}"):
         if patch.purpose == "correctness":
-            raise LaunchError(f"{describe(patch, cause)}; {install_tested_versions()}")
+            _errors[patch] = f"{describe(patch, cause)}; {install_tested_versions()}"
+            raise LaunchError(_errors[patch])
         logger.info("%s; that patch is switched off", describe(patch, cause))
         return False
     for name, wrap in wrappers.items():
@@ -94,6 +95,13 @@ def apply(patch: Patch, owner: Any = None, /, **wrappers: Callable[[Any], Any]) 
 
 
 _originals: dict[tuple[Patch, object, str], object] = {}
+_errors: dict[Patch, str] = {}
+
+
+def raise_earlier_error() -> None:
+    """Before anything starts. Some patches are applied during an import, which must not fail."""
+    for text in _errors.values():
+        raise LaunchError(text)
 
 
 @functools.cache  # Once it is applied, a check would see the replacement.

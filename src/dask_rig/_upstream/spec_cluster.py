@@ -45,6 +45,7 @@ class ReconcilingCluster(SpecCluster):
         return self.as_html()
 
     async def _start(self) -> None:
+        patches.raise_earlier_error()
         patches.apply(patches.CLUSTER_RECONCILING)
         is_first = self.status == Status.created
         self.before_start()

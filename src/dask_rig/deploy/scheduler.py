@@ -8,13 +8,14 @@ from distributed import Scheduler, Security
 from distributed.comm.addressing import parse_host_port
 from distributed.utils import get_ip_interface
 
-from dask_rig import monitor
+from dask_rig import extension, monitor
 from dask_rig._upstream.gpu_metrics import servers_without_gpu_metrics
 from dask_rig._upstream.scheduler_records import HTTP_PREFIX_KEY
 from dask_rig.errors import LaunchError
 from dask_rig.launch import safekeeping
 from dask_rig.network.keys import protocol_of
 from dask_rig.options import Options
+from dask_rig.script.lookup import ScriptNames
 
 LOOPBACK = "127.0.0.1"
 DASHBOARD_PORT = 8787
@@ -43,6 +44,7 @@ def extend(scheduler: Scheduler) -> None:
     """With the parts that dask-rig's own clusters have from the start."""
     monitor.attach(scheduler)
     safekeeping.attach(scheduler)
+    extension.install(scheduler, ScriptNames)
 
 
 def scheduler_options(options: Options, security: Security, dashboard: Any) -> dict[str, Any]:

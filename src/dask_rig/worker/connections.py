@@ -23,6 +23,7 @@ class ConnectionsMixin(Worker if TYPE_CHECKING else object):  # type: ignore[mis
     reason_for_closing = ""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        patches.raise_earlier_error()
         super().__init__(*args, **kwargs)
         self.handlers["rig_leave"] = self._finish_running_tasks
         departed_peers.dial_briefly(self.rpc)

@@ -13,6 +13,12 @@ from dask_rig._upstream.departed_peers import dial_briefly
 from dask_rig._upstream.patches import Has, Patch, Uses
 from dask_rig.doctor.dask_version import check_patches
 from dask_rig.errors import LaunchError
+from dask_rig.import_hooks import when_imported
+
+
+@pytest.fixture(autouse=True)
+def errors_are_forgotten(monkeypatch):
+    monkeypatch.setattr(patches, "_errors", {})
 
 
 def row(purpose, *checks):
@@ -85,4 +91,10 @@ def test_a_newer_dask_stops_the_start_or_loses_a_patch_and_doctor_says_which(mon
     dial_briefly(pool)
     assert pool.connect.__func__ is ConnectionPool.connect
     with pytest.raises(LaunchError, match="versions that it is tested with: distributed"):
+        LocalRigCluster(0, gpus="none", host="127.0.0.1", dashboard_address=None)
+
+
+def test_a_needed_patch_that_failed_during_an_import_stops_the_start():
+    when_imported("shutil", lambda: patches.apply(row("correctness", Has("shutil:gone"))))
+    with pytest.raises(LaunchError, match="shutil:gone is missing"):
         LocalRigCluster(0, gpus="none", host="127.0.0.1", dashboard_address=None)
