@@ -14,7 +14,7 @@ ALSO_IN_OURS := bokeh lz4 numba-cuda prometheus-client
 # What leans most on distributed's private names, or on its scheduling.
 ON_OLDEST := tests/quick/upstream $(addprefix tests/slow/,deploy/test_cluster.py \
 	launch/test_draining.py launch/test_restarts.py worker/test_spilling_workers.py \
-	worker/test_host_speed.py transfer/test_same_host.py pipeline/test_steering.py gang/test_gang.py)
+	worker/test_host_speed.py transfer/test_same_host.py pipeline/test_scheduling.py gang/test_gang.py)
 
 DATA_TESTS := $(addprefix tests/slow/,store transfer worker test_chaos.py)
 

@@ -67,6 +67,8 @@ def take_rows(partition: Any, which: Any) -> Any:
     def from_column(column: Any) -> Any:
         if is_xarray(column):
             return column.isel({row_dimension(column): which})
+        if library_of(column) == "scipy" and column.format not in ("csr", "csc", "lil"):
+            return column.tocsr()[which]  # The other formats cannot be indexed.
         if isinstance(which, slice):
             return getattr(column, "iloc", column)[which]
         if library_of(column) == "pyarrow":
@@ -95,6 +97,8 @@ def concat_rows(parts: Sequence[Any]) -> Any:
         return [row for part in parts for row in part]
     if library_of(first) == "scipy":
         return sys.modules["scipy.sparse"].vstack(parts)
+    if any(type(part).__name__ == "MaskedArray" for part in parts):
+        return sys.modules["numpy.ma"].concatenate(parts)  # NumPy's own drops the masks.
     # pandas, cuDF and torch call it concat; NumPy and CuPy, concatenate.
     library = sys.modules[library_of(first)]
     name = next((n for n in ("concat", "concat_tables") if hasattr(library, n)), "concatenate")

@@ -18,12 +18,12 @@ class Layer(Protocol):
         """With a task `(name, i)` for each input."""
 
 
-def map_apart(frame: Any, layer: Layer, meta: Any) -> Any:
+def map_unfused(frame: Any, layer: Layer, meta: Any) -> Any:
     """Like `map_partitions`, with the layer's own tasks."""
-    return new_collection(MapApart(frame.expr, layer, meta))
+    return new_collection(MapUnfused(frame.expr, layer, meta))
 
 
-class MapApart(Blockwise):
+class MapUnfused(Blockwise):
     """Blockwise until it is lowered, so that it lines up with its input, as in `assign`."""
 
     _parameters: ClassVar[list[str]] = ["frame", "layer", "meta"]  # type: ignore[misc]

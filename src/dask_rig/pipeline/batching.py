@@ -5,69 +5,80 @@ import time
 import traceback
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from distributed import get_worker
+from distributed import Reschedule, get_worker
 
-from dask_rig._upstream import steering as upstream
+from dask_rig._upstream import scheduling as upstream
 from dask_rig.errors import DeviceMemoryError, RigWarning
-from dask_rig.pipeline.instances import Instance, Recipe, give_back_memory, shelf_for
-from dask_rig.pipeline.wish import REPORT, Wish
+from dask_rig.pipeline.contract import Step
+from dask_rig.pipeline.factory import StepFactory
+from dask_rig.pipeline.instances import StepInstances, cache_for, give_back_memory
+from dask_rig.pipeline.placement import REPORT, Report, StepPlacement, halving_warning
 
 
-class Report(NamedTuple):
-    rows: int
-    seconds: float
-    #: The size of the first batch that ran out of memory, and the size that then fitted.
-    halved: tuple[int, int] | None
-
-
-def halving_warning(name: str, too_many: int, fitted: int) -> str:
-    return (
-        f"the step {name} ran out of GPU memory with a batch of {too_many} rows, which was halved "
-        f"to {fitted}; give batch_size={fitted} to start there"
-    )
-
-
-def run_partition(wish: Wish, recipe: Recipe, number: int, partition: Any) -> Any:
+def run_partition(
+    placement: StepPlacement, factory: StepFactory, number: int, partition: Any
+) -> Any:
     try:
         worker = get_worker()
     except ValueError:
         worker = None
-
-    def make() -> Instance:
-        with _naming(f"while making the step {wish.name}, for partition {number}"):
-            return Instance(recipe)
-
-    with shelf_for(worker, recipe).using(wish.identity, make) as instance:
-        result, report = _run(instance, partition, f"in the step {wish.name}, partition {number}")
+    cache, name = cache_for(worker, factory), placement.name
+    with cache.using(placement, factory) as own:
+        try:
+            with _naming(f"while making the step {name}, for partition {number}"):
+                step = cache.take(own, factory)
+            try:
+                result, report = _run(
+                    step, own, partition, f"in the step {name}, partition {number}"
+                )
+            finally:
+                cache.give_back(own, step)
+        except Exception as error:
+            others = cache.loaded_beside(own)
+            if not (others and _release_if_out_of_memory(error)):
+                raise
+            give_back_memory()
+            if not cache.report_conflict([placement, *others]):
+                raise _too_few_gpus(placement, others) from error
+            own.batch_size, report = factory.batch_size, None
+    if report is None:
+        raise Reschedule  # Not in the handler, where it would count as running out of memory.
     if worker is not None:
         upstream.send_with_result(worker, REPORT, tuple(report))
     elif report.halved:
-        warnings.warn(halving_warning(wish.name, *report.halved), RigWarning, stacklevel=1)
+        warnings.warn(halving_warning(name, *report.halved), RigWarning, stacklevel=1)
     return result
 
 
-def _run(instance: Instance, partition: Any, where: str) -> tuple[Any, Report]:
-    form, began = instance.form, time.perf_counter()
-    rows = form.count(partition)
+def _too_few_gpus(placement: StepPlacement, others: list[StepPlacement]) -> DeviceMemoryError:
+    names = " and ".join(each.name for each in (*others, placement))
+    return DeviceMemoryError(
+        f"the steps {names} do not fit together on one GPU, and the cluster has too few GPU "
+        "workers to keep them apart; add GPU workers, or finish one step before the next starts, "
+        "by writing its result or with wait(result.persist())"
+    )
+
+
+def _run(step: Step, own: StepInstances, partition: Any, where: str) -> tuple[Any, Report | None]:
+    began, rows = time.perf_counter(), own.format.count(partition)
     results, start, too_many = [], 0, 0
     while start < rows:
-        stop = min(rows, start + (instance.batch_size or rows))
+        stop = min(rows, start + (own.batch_size or rows))
         with _naming(f"{where}, rows {start} to {stop - 1}"):
             try:
-                batch = form.cut(partition, start, stop)
-                results.append(form.conform(instance.call(batch), batch))
+                results.append(own.format.apply(step, partition, start, stop))
                 start = stop
                 continue
             except Exception as error:
                 if stop - start == 1 or not _release_if_out_of_memory(error):
                     raise
         too_many = too_many or stop - start
-        instance.batch_size = (stop - start + 1) // 2
+        own.batch_size = (stop - start + 1) // 2
         give_back_memory()
-    halved = (too_many, instance.batch_size or rows) if too_many else None
-    return form.join(results, partition), Report(rows, time.perf_counter() - began, halved)
+    halved = (too_many, own.batch_size or rows) if too_many else None
+    return own.format.concat(results, partition), Report(rows, time.perf_counter() - began, halved)
 
 
 def _release_if_out_of_memory(error: Exception) -> bool:

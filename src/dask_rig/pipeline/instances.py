@@ -1,134 +1,169 @@
-"""A worker's steps: each made once, and freed when the scheduler has no more work for it."""
+"""A worker's instances of steps: lent to one task at a time, and freed when their work is done."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import gc
-import pickle
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Coroutine, Iterator
+from typing import Any, TypeVar
 
-from distributed import Status, Worker
+import psutil
+from distributed import Reschedule, Status, Worker
 
 from dask_rig.background import Background
-from dask_rig.pipeline.forms.base import Form
-from dask_rig.pipeline.wish import IN_USE
+from dask_rig.pipeline.contract import Step
+from dask_rig.pipeline.factory import StepFactory
+from dask_rig.pipeline.placement import StepPlacement
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 10.0
+# A further instance is made only while the worker would stay below this share of its memory limit.
+_MEMORY_SHARE = 0.5
 
 
-class Ingredients(NamedTuple):
-    step: Any
-    arguments: dict[int | str, Any]
-    form: Form
-    batch_size: int | None
+class StepInstances:
+    """Those of one step. A GPU has one; a CPU worker has as many as its threads use at once."""
 
-
-@dataclass(eq=False)
-class Recipe:
-    pickled_ingredients: bytes = field(repr=False)
-    #: The arguments that were futures or collections.
-    computed: dict[int | str, Any] = field(repr=False)
-
-    def __sizeof__(self) -> int:
-        return len(self.pickled_ingredients)
-
-
-class Instance:
-    def __init__(self, recipe: Recipe) -> None:
-        step, arguments, form, batch_size = pickle.loads(recipe.pickled_ingredients)
-        if isinstance(step, type):
-            arguments = {**arguments, **recipe.computed}
-            named = {at: value for at, value in arguments.items() if isinstance(at, str)}
-            step = step(*(arguments[at] for at in range(len(arguments) - len(named))), **named)
-        self.call: Callable[[Any], Any] = step
-        self.form: Form = form
+    def __init__(self, placement: StepPlacement, factory: StepFactory, is_single: bool) -> None:
+        self.placement, self.is_single = placement, is_single
+        self.format = factory.make_format()
         #: It shrinks when a batch runs out of memory.
-        self.batch_size: int | None = batch_size
+        self.batch_size = factory.batch_size
+        #: Tasks that have an instance, or wait for one.
+        self.users = 0
+        self.count = 0
+        self.idle: list[Step] = []
+        #: The host memory that an instance took.
+        self.size = 0
 
 
-@dataclass
-class _Place:
-    making: threading.Lock = field(default_factory=threading.Lock)
-    instance: Instance | None = None
-    users: int = 0
-
-
-class Shelf:
-    """The instances of one worker. With no worker, as under `scheduler="sync"`, of one recipe."""
+class InstanceCache:
+    """The instances of one worker. With no worker, as under `scheduler="sync"`, of one factory."""
 
     def __init__(self, worker: Worker | None) -> None:
         self._worker = worker and weakref.proxy(worker)
-        self._places: dict[str, _Place] = {}
-        self._lock = threading.RLock()
+        self._steps: dict[str, StepInstances] = {}
+        self._changed = threading.Condition()
+        # One at a time: libraries such as transformers change global state while a model loads.
+        self._is_making = False
         self._freeing = asyncio.Lock()
         self._background = Background("freeing a step")
         self._is_watching = False
 
     @contextlib.contextmanager
-    def using(self, identity: str, make: Callable[[], Instance]) -> Iterator[Instance]:
-        with self._lock:
-            place = self._places.setdefault(identity, _Place())
-            place.users += 1
+    def using(self, placement: StepPlacement, factory: StepFactory) -> Iterator[StepInstances]:
+        """They are not freed meanwhile."""
+        with self._changed:
+            if (own := self._steps.get(placement.identity)) is None:
+                has_gpu = bool(self._worker and self._worker.state.total_resources.get("GPU"))
+                own = StepInstances(placement, factory, is_single=placement.needs_gpu or has_gpu)
+                self._steps[placement.identity] = own
+            own.users += 1
             if self._worker and not self._is_watching:
                 self._is_watching = True
                 self._worker.loop.add_callback(lambda: self._background.start(self._watch()))
         try:
-            with place.making:
-                if place.instance is None:
-                    self._make_room()
-                    place.instance = make()
-            yield place.instance
+            yield own
         finally:
-            with self._lock:
-                place.users -= 1
+            with self._changed:
+                own.users -= 1
 
-    def _make_room(self) -> None:
+    def take(self, own: StepInstances, factory: StepFactory) -> Step:
+        """An instance that nobody else calls until it is given back."""
+        with self._changed:
+            self._changed.wait_for(lambda: own.idle or self._may_make(own))
+            if own.idle:
+                return own.idle.pop()
+            self._is_making = True
+        try:
+            if self._worker and not own.count:
+                self._make_room(own.placement.identity)
+            before = _memory_in_use()
+            has_one_thread = bool(self._worker and self._worker.state.nthreads == 1)
+            step = factory.make_step(is_only_one=own.is_single or has_one_thread)
+            own.size, own.count = max(own.size, _memory_in_use() - before), own.count + 1
+            return step
+        finally:
+            with self._changed:
+                self._is_making = False
+                self._changed.notify_all()
+
+    def give_back(self, own: StepInstances, step: Step) -> None:
+        with self._changed:
+            own.idle.append(step)
+            self._changed.notify_all()
+
+    def _may_make(self, own: StepInstances) -> bool:
+        if self._is_making or (own.count and own.is_single):
+            return False
+        limit = self._worker and self._worker.memory_manager.memory_limit
+        return not (own.count and limit) or _memory_in_use() + own.size < _MEMORY_SHARE * limit
+
+    def loaded_beside(self, own: StepInstances) -> list[StepPlacement]:
+        with self._changed:
+            return [s.placement for s in self._steps.values() if s is not own and s.count]
+
+    def report_conflict(self, steps: list[StepPlacement]) -> bool:
+        """That they do not fit here together. Returns whether they now have separate workers."""
+        if self._worker is None:
+            return False
+        identities = [each.identity for each in steps]
+        return bool(self._wait_for(self._ask("rig_separate_steps", identities=identities)))
+
+    def _make_room(self, identity: str) -> None:
         """The last pipeline's model may not fit beside the next."""
-        if self._worker:
-            loop = self._worker.loop.asyncio_loop
-            freeing = asyncio.run_coroutine_threadsafe(self._free_unwanted(), loop)
-            concurrent.futures.wait([freeing], timeout=3 * _ANSWER_SECONDS)
+        with contextlib.suppress(OSError):
+            if identity in self._wait_for(self._free_unwanted()):
+                raise Reschedule
 
-    def _idle(self) -> list[str]:
-        with self._lock:
-            return [identity for identity, place in self._places.items() if not place.users]
+    def _wait_for(self, request: Coroutine[Any, Any, T]) -> T:
+        assert self._worker is not None
+        future = asyncio.run_coroutine_threadsafe(request, self._worker.loop.asyncio_loop)
+        return future.result(3 * _ANSWER_SECONDS)
+
+    def _unused(self) -> list[str]:
+        with self._changed:
+            return [identity for identity, own in self._steps.items() if not own.users]
 
     async def _watch(self) -> None:
         """Asking, unlike being told, also covers a step that was cancelled while it was made."""
         while self._is_watching:
             await asyncio.sleep(_POLL_SECONDS)
-            await self._free_unwanted()
-            with self._lock:
-                self._is_watching = bool(self._places)
+            if self._unused():
+                with contextlib.suppress(OSError):
+                    await self._free_unwanted()
+            with self._changed:
+                self._is_watching = bool(self._steps)
 
-    async def _free_unwanted(self) -> None:
+    async def _free_unwanted(self) -> list[str]:
+        """Returns the steps that have been given to other workers."""
+        assert self._worker is not None
         async with self._freeing:
-            if not self._idle():
-                return
-            try:
-                wanted = await self._ask_what_is_wanted()
-            except OSError:
-                return
-            with self._lock:
-                freed = [self._places.pop(each) for each in self._idle() if each not in wanted]
+            here, elsewhere = [], []
+            if self._worker.status not in (Status.closing, Status.closed, Status.failed):
+                here, elsewhere = await self._ask("rig_steps_in_use", address=self._worker.address)
+            with self._changed:
+                freed = [self._steps.pop(each) for each in self._unused() if each not in here]
             if freed:
                 await asyncio.to_thread(_free, freed)
+            return list(elsewhere)
 
-    async def _ask_what_is_wanted(self) -> list[str]:
+    async def _ask(self, request: str, **arguments: Any) -> Any:
         assert self._worker is not None
-        if self._worker.status in (Status.closing, Status.closed, Status.failed):
-            return []
         async with asyncio.timeout(_ANSWER_SECONDS):
-            return list(await getattr(self._worker.scheduler, IN_USE)())
+            return await getattr(self._worker.scheduler, request)(**arguments)
 
 
-def _free(places: list[_Place]) -> None:
-    places.clear()
+def _memory_in_use() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def _free(steps: list[StepInstances]) -> None:
+    for own in steps:
+        own.idle.clear()
     give_back_memory()
 
 
@@ -139,12 +174,13 @@ def give_back_memory() -> None:
     release_caches()
 
 
-_shelves: "weakref.WeakKeyDictionary[Worker | Recipe, Shelf]" = weakref.WeakKeyDictionary()
-_shelves_lock = threading.Lock()
+_caches: "weakref.WeakKeyDictionary[Worker | StepFactory, InstanceCache]"
+_caches = weakref.WeakKeyDictionary()
+_caches_lock = threading.Lock()
 
 
-def shelf_for(worker: Worker | None, recipe: Recipe) -> Shelf:
-    with _shelves_lock:
-        if (owner := worker or recipe) not in _shelves:
-            _shelves[owner] = Shelf(worker)
-        return _shelves[owner]
+def cache_for(worker: Worker | None, factory: StepFactory) -> InstanceCache:
+    with _caches_lock:
+        if (owner := worker or factory) not in _caches:
+            _caches[owner] = InstanceCache(worker)
+        return _caches[owner]

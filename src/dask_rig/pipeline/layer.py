@@ -1,4 +1,4 @@
-"""A step's tasks: one recipe, and one task for each partition."""
+"""A step's tasks: one factory, and one task for each partition."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +13,13 @@ from distributed import Future
 from dask_rig._upstream.graphs import TaskRef, UnfusedTask
 from dask_rig.errors import OptionError
 from dask_rig.pipeline.batching import run_partition
-from dask_rig.pipeline.forms.base import Form
-from dask_rig.pipeline.instances import Ingredients, Recipe
-from dask_rig.pipeline.wish import RECIPE_PREFIX, Wish
+from dask_rig.pipeline.contract import BatchFormat
+from dask_rig.pipeline.factory import StepFactory
+from dask_rig.pipeline.placement import StepPlacement
 
 
 @dataclass(frozen=True)
-class Request:
+class StepRequest:
     """The checked arguments of `map_batches`."""
 
     step: Any
@@ -30,36 +30,35 @@ class Request:
 
 
 class StepLayer:
-    def __init__(self, request: Request, form: Form, has_device_data: bool = False) -> None:
+    def __init__(
+        self, request: StepRequest, batches: BatchFormat, has_device_data: bool = False
+    ) -> None:
         self.name = funcname(request.step)
         lazy = {at: value for at, value in request.arguments.items() if _is_lazy(value)}
         plain = {at: value for at, value in request.arguments.items() if at not in lazy}
         try:
-            # As bytes, so that only the workers that run the step import what it needs.
-            self._pickled = cloudpickle.dumps(
-                Ingredients(request.step, plain, form, request.batch_size)
-            )
+            pickled = cloudpickle.dumps((request.step, plain))
         except Exception as error:
             raise OptionError(
                 f"the step {self.name} or its arguments cannot be sent to workers ({error}); "
                 "give a class, and make such things in its __init__"
             ) from error
         self._lazy = dask.delayed(dict, pure=True)(list(lazy.items())) if lazy else None  # type: ignore[attr-defined]
-        identity = tokenize(self._pickled, self._lazy)
-        self._wish = Wish(self.name, identity, request.resources, has_device_data)
+        self._fields = pickled, cloudpickle.dumps(batches), request.batch_size
+        identity = tokenize(self._fields, self._lazy)
+        self._placement = StepPlacement(self.name, identity, request.resources, has_device_data)
 
     def __dask_tokenize__(self) -> Any:
-        return self._wish.identity, self._wish.resources
+        return self._placement.identity, self._placement.resources
 
     def tasks(self, name: str, inputs: list[Any]) -> dict[Any, Any]:
-        recipe = f"{RECIPE_PREFIX}-{tokenize(name)}"
+        factory = f"step-factory-{tokenize(name)}"
         graph = {} if self._lazy is None else dict(self._lazy.dask)
         computed: Any = {} if self._lazy is None else TaskRef(self._lazy.key)
-        graph[recipe] = UnfusedTask(recipe, Recipe, self._pickled, computed)
+        graph[factory] = UnfusedTask(factory, StepFactory, *self._fields, computed)
         for number, partition in enumerate(inputs):
-            graph[name, number] = UnfusedTask(
-                (name, number), run_partition, self._wish, TaskRef(recipe), number, partition
-            )
+            arguments = self._placement, TaskRef(factory), number, partition
+            graph[name, number] = UnfusedTask((name, number), run_partition, *arguments)
         return graph
 
     def over(self, collections: list[Any], inputs: list[Any], *more: Any) -> tuple[str, Any]:

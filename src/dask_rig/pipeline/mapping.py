@@ -1,4 +1,4 @@
-"""`map_batches`: its arguments, and which form the data has."""
+"""`map_batches`: its arguments, and which kind of collection the data is."""
 
 import importlib
 import inspect
@@ -11,14 +11,14 @@ from dask.utils import funcname
 
 from dask_rig.errors import OptionError
 from dask_rig.options import values
-from dask_rig.pipeline.layer import Request
+from dask_rig.pipeline.layer import StepRequest
 
 # A library that has not been imported cannot have made the data.
-_FORMS = [
+_FORMATS = [
     ("dask.dataframe", ("DataFrame", "Series"), "frames"),
     ("dask.array", ("Array",), "arrays"),
     ("dask.bag", ("Bag",), "bags"),
-    ("xarray", ("DataArray", "Dataset"), "labelled"),
+    ("xarray", ("DataArray", "Dataset"), "xarrays"),
 ]
 
 
@@ -41,7 +41,8 @@ def map_batches(
     data
         A Dask dataframe, series, array or bag, or a chunked xarray object.
     step
-        A function of one batch, or a class whose instances are. Each worker makes one instance.
+        A function of one batch, or a class whose instances are. Calls to one instance never
+        overlap: a GPU worker makes one, and a CPU worker one for each thread that runs the step.
     batch_size
         The most rows in a batch; by default a partition. It is halved if GPU memory runs out.
     on
@@ -57,11 +58,11 @@ def map_batches(
     A lazy collection of the same kind, in the same order.
     """
     arguments = _arguments(step, init_args, {} if init_kwargs is None else init_kwargs)
-    request = Request(step, _batch_size(batch_size), _resources(on), arguments)
-    for library, classes, form in _FORMS:
+    request = StepRequest(step, _batch_size(batch_size), _resources(on), arguments)
+    for library, classes, name in _FORMATS:
         module = sys.modules.get(library)
-        if module and isinstance(data, tuple(getattr(module, name) for name in classes)):
-            mapper = importlib.import_module(f"dask_rig.pipeline.forms.{form}")
+        if module and isinstance(data, tuple(getattr(module, each) for each in classes)):
+            mapper = importlib.import_module(f"dask_rig.pipeline.formats.{name}")
             return mapper.map_over(data, request, meta)
     kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}"
     raise OptionError(

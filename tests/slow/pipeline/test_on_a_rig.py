@@ -12,8 +12,8 @@ from support.monitoring import fetch, status
 from support.processes import wait_until
 from support.simulator import MiB, allocate
 
-from dask_rig import DeviceMemoryError, Options, RigWorker, here, map_batches, monitor
-from dask_rig.pipeline import shortages
+from dask_rig import DeviceMemoryError, Options, RigWorker, extension, here, map_batches, monitor
+from dask_rig.pipeline import missing_resources
 
 
 class Hungry:
@@ -102,9 +102,13 @@ def test_only_what_scaling_cannot_bring_is_warned_of():
 
 
 def test_a_guess_stands_in_for_workers_that_have_yet_to_come(scheduler):
-    shortages.attach(scheduler.cluster.scheduler)
+    scheduler.sync(
+        extension.ensure_installed, scheduler.scheduler, missing_resources.MissingResources
+    )
     options = Options(resources={"SSD": 1})
-    scheduler.sync(shortages.announce_guess, scheduler.scheduler, options, may_have_gpus=False)
+    scheduler.sync(
+        missing_resources.announce_guess, scheduler.scheduler, options, may_have_gpus=False
+    )
     needs = [{"SSD": 1, "CPU": 8}, {"GPU": 1}]
     with pytest.warns(RuntimeWarning, match="waiting for GPU=1.*offer CPU SSD=1") as warned:
         tasks = [scheduler.submit(abs, n, resources=need) for n, need in enumerate(needs)]

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from dask_rig.pipeline.shortages import listed
-from dask_rig.pipeline.steering.stage import Stage
+from dask_rig.pipeline.missing_resources import listed
+from dask_rig.pipeline.scheduling.state import Stage
 
 ACTIVITIES_KEY = ["dask-rig-activities", "steps"]
 # Workers that spend this share of their time in steps are what holds the pipeline back.
@@ -13,19 +13,28 @@ _BUSY = 0.75
 
 def activities_of(stages: Collection[Stage], now: float) -> list[dict[str, Any]]:
     rates = {
-        stage: stage.pace.rates(stage.slots, None if stage.running else now) for stage in stages
+        stage: stage.throughput.rates(stage.slots, None if stage.running else now)
+        for stage in stages
     }
     activities = []
     for stage, own in rates.items():
-        wish, total = stage.wish, stage.done + len(stage.unfinished)
-        on = "CPU" if wish.resources is None else "GPU" if wish.resources == {"GPU": 1} else None
-        on = on or listed(wish.resources or {})
+        placement, total = stage.placement, stage.done + len(stage.unfinished)
+        on = (
+            "CPU"
+            if placement.resources is None
+            else "GPU"
+            if placement.resources == {"GPU": 1}
+            else None
+        )
+        on = on or listed(placement.resources or {})
         waiting = len(stage.ready) + max(0, len(stage.running) - stage.slots)
-        text = f"{wish.name} on {on}: {stage.done} of {total} partitions"
+        text = f"{placement.name} on {on}: {stage.done} of {total} partitions"
         bottleneck = None
         if own:
             # Steps on one kind of worker share its time.
-            busy = sum(r[1] for s, r in rates.items() if r and s.wish.resources == wish.resources)
+            busy = sum(
+                r[1] for s, r in rates.items() if r and s.placement.resources == placement.resources
+            )
             bottleneck, verdict = _bottleneck(stage, busy)
             speed = f"{own[0]:,.0f}" if own[0] >= 10 else f"{own[0]:.2g}"
             text += f", {speed} rows/s, {own[1]:.0%} busy, {waiting} waiting; {verdict}"
@@ -34,7 +43,7 @@ def activities_of(stages: Collection[Stage], now: float) -> list[dict[str, Any]]
         activities.append(
             {
                 "text": text,
-                "name": wish.name,
+                "name": placement.name,
                 "on": on,
                 "workers": len(stage.slots_by_worker),
                 "partitions": total,
@@ -49,7 +58,7 @@ def activities_of(stages: Collection[Stage], now: float) -> list[dict[str, Any]]
 
 
 def _bottleneck(stage: Stage, busy: float) -> tuple[str, str]:
-    if busy >= _BUSY and "GPU" in (stage.wish.resources or ()):
+    if busy >= _BUSY and "GPU" in (stage.placement.resources or ()):
         return "gpu", "the GPU is the bottleneck"
     if busy >= _BUSY:
         return "step", "the step is the bottleneck"

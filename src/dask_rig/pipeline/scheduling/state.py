@@ -1,32 +1,34 @@
-"""The scheduler's records: of a task that is steered, and of one use of a step."""
+"""The scheduler's records: of a task in a pipeline, and of one use of a step."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from dask_rig._upstream.steering import HeapSet, Restrictions, TaskState, WorkerState
-from dask_rig.pipeline.steering.pace import Pace
-from dask_rig.pipeline.steering.pools import slots_on
-from dask_rig.pipeline.wish import Wish
+from dask_rig._upstream.scheduling import HeapSet, Restrictions, TaskState, WorkerState
+from dask_rig.pipeline.placement import StepPlacement
+from dask_rig.pipeline.scheduling.pools import slots_on
+from dask_rig.pipeline.scheduling.throughput import Throughput
 
 
 @dataclass(eq=False)
-class Steered:
+class PipelineTask:
     task: TaskState
     #: If it runs a step.
     stage: "Stage | None" = None
     #: Whether a step needs its result, directly or not.
     feeds: bool = False
+    #: Whether it comes after a step, as a write does.
+    follows: bool = False
     #: Whether Dask would have queued it, rather than sent it to its inputs.
     is_root: bool = False
     #: The steps whose results it is to meet, and which it should not run ahead of.
     peers: "frozenset[Stage]" = frozenset()
-    #: Whether its turn has come. Only for those that feed a step, or run one.
-    is_asked_for: bool = False
+    #: Whether it is needed now. Only for those that feed a step, or run one.
+    is_requested: bool = False
     #: Its own restrictions, while it is held back.
     held: Restrictions | None = None
 
     @property
-    def waits_to_be_asked(self) -> bool:
+    def needs_request(self) -> bool:
         return self.feeds or self.stage is not None
 
     @property
@@ -34,23 +36,23 @@ class Steered:
         return self.task.state in ("waiting", "no-worker")
 
 
-def in_dasks_order() -> HeapSet[Steered]:
-    def priority(steered: Steered) -> Any:
-        return steered.task.priority
+def in_dasks_order() -> HeapSet[PipelineTask]:
+    def priority(record: PipelineTask) -> Any:
+        return record.task.priority
 
     return HeapSet(key=priority)
 
 
 class Stage:
-    """Its tasks go from `queued` through `preparing` and `ready` to `running`."""
+    """One use of a step. Its tasks are `queued`, `preparing`, `ready` and then `running`."""
 
-    def __init__(self, wish: Wish) -> None:
-        self.wish = wish
+    def __init__(self, placement: StepPlacement) -> None:
+        self.placement = placement
         #: Also those that a later step has yet to ask for, which are in none of the four.
-        self.unfinished: set[Steered] = set()
+        self.unfinished: set[PipelineTask] = set()
         self.queued = in_dasks_order()
         #: With when their inputs were asked for.
-        self.preparing: dict[Steered, float] = {}
+        self.preparing: dict[PipelineTask, float] = {}
         self.ready = in_dasks_order()
         self.running: set[TaskState] = set()
         self.slots_by_worker: dict[WorkerState, int] = {}
@@ -58,10 +60,10 @@ class Stage:
         self.begin()
 
     def begin(self) -> None:
-        self.pace, self.done, self.has_warned = Pace(), 0, False
+        self.throughput, self.done, self.has_warned = Throughput(), 0, False
 
     def count_slots(self, workers: list[WorkerState]) -> None:
-        counts = {worker: slots_on(worker, self.wish.resources) for worker in workers}
+        counts = {worker: slots_on(worker, self.placement.resources) for worker in workers}
         self.slots_by_worker = {worker: count for worker, count in counts.items() if count}
         self.slots = sum(counts.values())
 
@@ -69,9 +71,9 @@ class Stage:
     def under_way(self) -> int:
         return len(self.preparing) + len(self.ready) + len(self.running)
 
-    def drop(self, steered: Steered) -> None:
-        self.unfinished.discard(steered)
-        self.queued.discard(steered)
-        self.preparing.pop(steered, None)
-        self.ready.discard(steered)
-        self.running.discard(steered.task)
+    def drop(self, record: PipelineTask) -> None:
+        self.unfinished.discard(record)
+        self.queued.discard(record)
+        self.preparing.pop(record, None)
+        self.ready.discard(record)
+        self.running.discard(record.task)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from dask_rig._upstream.steering import WorkerState
+from dask_rig._upstream.scheduling import WorkerState
 
 # An empty set of workers would be no restriction at all.
 _NOBODY = "dask-rig-cpu-worker"
@@ -17,7 +17,8 @@ def slots_on(worker: WorkerState, resources: Mapping[str, float] | None) -> int:
     if resources is None:
         return 0 if has_gpu(worker) else worker.nthreads
     fitting = (worker.resources.get(name, 0) / amount for name, amount in resources.items())
-    return int(min(worker.nthreads, *fitting) + 1e-9)
+    instances = 1 if has_gpu(worker) else worker.nthreads
+    return int(min(instances, *fitting) + 1e-9)
 
 
 class Pools:

@@ -105,7 +105,7 @@ def test_a_step_may_change_the_rows_or_the_index(frame):
     counts = map_batches(frame, lambda batch: {"n": [len(batch)]}, meta={"n": "int64"})
     by_y = map_batches(frame, lambda batch: batch.set_index("y"), meta=TABLE.set_index("y"))
     assert len(odd) == 10
-    assert counts.n.compute().to_dict() == {0: 5, 50: 5, 100: 5, 150: 5}
+    assert counts.n.compute().tolist() == [5] * 4
     assert by_y.loc[9.5].x.compute().tolist() == [19]
 
 
@@ -192,12 +192,12 @@ def test_an_error_keeps_its_type_and_says_where(error):
     assert traceback.extract_tb(raised.tb)[-1].name == "fussy"
 
 
-def test_a_result_unlike_meta_is_refused_with_the_mend(frame, array, cube):
+def test_a_result_unlike_meta_is_refused_with_the_fix(frame, array, cube):
     for result, said in [
         (map_batches(frame, same, meta={"z": int}), "give meta={'x': 'int64', 'y': 'float64'}"),
         (map_batches(frame, lambda b: None, meta=frame), "returned a NoneType"),
         (map_batches(array, lambda b: b[:, :2], meta=array), "np.empty((0, 2), 'float64')"),
-        (map_batches(array, same, meta=int), "np.empty((0, 6), 'float64')"),
+        (map_batches(array, lambda b: b / 2, meta=int), "np.empty((0, 6), 'float64')"),
         (map_batches(array, lambda b: b[:1], meta=array), "return one for each"),
         (map_batches(cube, lambda b: b.sum("band"), meta=cube), "the dimensions ('time',)"),
         (map_batches(db.range(4, 2), lambda b: {"a": b}), "return a list"),

@@ -19,7 +19,7 @@ import xarray as xr
 from distributed import Client, LocalCluster, Worker, get_worker, wait
 from support.processes import wait_until
 
-from dask_rig import map_batches
+from dask_rig import DeviceMemoryError, map_batches
 
 LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
 GPU = {"GPU": 1}
@@ -72,10 +72,10 @@ class Site:
     def __init__(self, client):
         self.client, self.scheduler, self.workers = client, client.cluster.scheduler, {}
 
-    def add(self, name, resources=None):
+    def add(self, name, resources=None, nthreads=1):
         async def start():
             settings = {**LOOPBACK, "resources": resources, "memory_limit": 0}
-            return await Worker(self.scheduler.address, name=name, nthreads=1, **settings)
+            return await Worker(self.scheduler.address, name=name, nthreads=nthreads, **settings)
 
         self.workers[name] = self.client.sync(start)
         wait_until(lambda: len(self.scheduler.running) == len(self.workers))
@@ -323,3 +323,108 @@ def test_waiting_for_a_turn_is_not_waiting_for_a_worker(site, monkeypatch):
         future.result(3)
     seen.may_run.set()
     assert future.result(60) == list(range(12))
+
+
+class Exclusive(Model):
+    """Fails if two calls overlap."""
+
+    def __init__(self, lock=None):
+        super().__init__(0.02)
+        self.lock = lock or Lock()
+
+    def __call__(self, batch):
+        assert self.lock.inner.acquire(blocking=False)
+        try:
+            return super().__call__(batch)
+        finally:
+            self.lock.inner.release()
+
+
+class Lock:
+    def __init__(self):
+        self.inner = threading.Lock()
+
+    def __reduce__(self):
+        return Lock, ()
+
+
+def test_calls_to_one_instance_never_overlap(site):
+    site.add("gpu1", {"GPU": 1, "WIDE": 4}, nthreads=4)
+    on_a_gpu = map_batches(bag(12), Exclusive, on={"GPU": 0.25, "WIDE": 1})
+    assert (on_a_gpu.compute(), seen.made) == (list(range(12)), {"gpu1": 1})
+
+    site.add("cpu2", {"CORE": 3}, nthreads=3)
+    seen.may_run.clear()
+    shared = site.client.scatter(Lock(), hash=False)
+    future = site.client.compute(
+        map_batches(bag(12), Exclusive, on={"CORE": 1}, init_args=[shared])
+    )
+    wait_until(lambda: seen.made["cpu2"] == 3)
+    seen.may_run.set()
+    assert (future.result(60), seen.made["cpu2"]) == (list(range(12)), 3)
+
+
+class Large(Model):
+    """A worker has room for 10."""
+
+    def __init__(self, size, what):
+        self.size, self.worker = size, get_worker().name
+        if size + sum(each.size for each in alive() if each.worker == self.worker) > 10:
+            raise RuntimeError("CUDA out of memory")
+        super().__init__(0.01, what)
+
+
+def chained(*sizes):
+    data = bag(30)
+    for number, size in enumerate(sizes):
+        data = map_batches(data, Large, init_args=(size, f"step{number}"))
+    return data
+
+
+@pytest.mark.parametrize("sizes", [(6, 6), (4, 8, 4)])
+def test_models_that_do_not_fit_together_get_separate_workers(site, sizes):
+    site.add("gpu1", GPU)
+    assert chained(*sizes).compute() == list(range(30))
+    assert sum(seen.made.values()) <= 4 * len(sizes)
+
+
+def test_models_that_cannot_be_separated_are_named(site):
+    with pytest.raises(DeviceMemoryError, match="Large and Large do not fit together"):
+        chained(6, 6).compute()
+    site.add("gpu1", GPU)
+    with pytest.raises(RuntimeError, match=r"out of memory \(while making the step"):
+        chained(6, 11).compute()
+
+
+def stall_at_the_end(batch):
+    if np.asarray(batch).max() == 39:
+        assert seen.may_run.wait(60)
+    return note(batch, "step")
+
+
+@pytest.mark.parametrize("writer", ["to_parquet", "to_csv", "to_zarr"])
+def test_finished_writes_outlive_their_workers(site, writer, tmp_path):
+    seen.may_run.clear()
+    site.add("gpu1", GPU)
+    data = array(20) if writer == "to_zarr" else frame(20)
+    writes = getattr(map_batches(data, stall_at_the_end, meta=data), writer)(
+        tmp_path / "out", compute=False
+    )
+    jobs = site.client.compute(list(dask.core.flatten([writes])))
+    kept = site.scheduler.plugins["dask-rig-steps"]._small_results._copies
+    wait_until(lambda: len(kept) >= 17, 30, lambda: kept)
+    site.remove("cpu0", "cpu1")
+    seen.may_run.set()
+    site.client.gather(jobs)
+    if writer == "to_zarr":
+        assert da.from_zarr(tmp_path / "out").compute().tolist() == list(range(40))
+    else:
+        read = (
+            dd.read_csv(tmp_path / "out/*")
+            if writer == "to_csv"
+            else dd.read_parquet(tmp_path / "out")
+        )
+        assert read.x.compute().tolist() == list(range(40))
+    assert seen.count("step") <= 23
+    site.client.cancel(jobs)
+    wait_until(lambda: not site.scheduler.tasks and not kept)

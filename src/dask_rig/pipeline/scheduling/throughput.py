@@ -1,12 +1,12 @@
-"""A step's recent timings: how far ahead its feed should run, and how fast it goes."""
+"""A step's recent timings: how far ahead its input should be prepared, and how fast it goes."""
 
 import math
 import statistics
 from collections import deque
 from typing import NamedTuple
 
-#: Partitions for each call that can run at once: one in hand, and two fetched or on their way.
-AT_HAND = 3
+#: Partitions for each call that can run at once: one running, and two fetched or on their way.
+PER_SLOT = 3
 # Partitions in preparation for each, until there are timings.
 _FIRST_GUESS = 5
 _MARGIN = 1.25
@@ -19,7 +19,7 @@ class _Finished(NamedTuple):
     seconds: float
 
 
-class Pace:
+class Throughput:
     def __init__(self) -> None:
         self._leads: deque[float] = deque(maxlen=16)
         self._durations: deque[float] = deque(maxlen=16)
@@ -44,14 +44,14 @@ class Pace:
         """How many partitions may have been asked for, and not yet have passed the step.
 
         By Little's law, as many must be in preparation as the step finishes while one is
-        prepared. That may grow by one for each that it finishes, lest they all arrive at once.
+        prepared. That grows by at most one for each that it finishes, to avoid a burst.
         """
         slots = max(slots, 1)
         preparing = _FIRST_GUESS * slots + self._count
         if self._leads and (each := self.seconds_each):
             needed = _MARGIN * slots * statistics.fmean(self._leads) / each
             preparing = min(preparing, math.ceil(needed))
-        return AT_HAND * slots + min(preparing, 2 * feeding_threads)
+        return PER_SLOT * slots + min(preparing, 2 * feeding_threads)
 
     def rates(self, slots: int, now: float | None) -> tuple[float, float] | None:
         """Rows a second, and the share of the time spent in the step.

@@ -9,17 +9,18 @@ import xarray as xr
 from dask.core import flatten
 
 from dask_rig._upstream.graphs import Task, TaskRef, meta_of
-from dask_rig.errors import OptionError
-from dask_rig.pipeline.forms.arrays import Rows
-from dask_rig.pipeline.forms.base import Form, is_on_device, needs_meta, unlike_meta
-from dask_rig.pipeline.layer import Request, StepLayer
+from dask_rig.errors import OptionError, RigError
+from dask_rig.pipeline.contract import BatchFormat, needs_meta, unlike_meta
+from dask_rig.pipeline.copying import is_on_device
+from dask_rig.pipeline.formats.arrays import ArrayFormat
+from dask_rig.pipeline.layer import StepLayer, StepRequest
 
 # A DataArray is handled as a Dataset with this one variable.
 _ONLY = "dask-rig-values"
 _EXAMPLE = "xr.DataArray(np.empty((0, 10), 'float32'), dims=[{!r}, 'score'])"
 
 
-def map_over(data: Any, request: Request, meta: Any) -> Any:
+def map_over(data: Any, request: StepRequest, meta: Any) -> Any:
     whole = _as_dataset(data)
     chunked = [each for each in whole.data_vars.values() if each.chunks]
     if not chunked:
@@ -29,7 +30,19 @@ def map_over(data: Any, request: Request, meta: Any) -> Any:
         raise needs_meta(_EXAMPLE.format(dim))
     rows = chunked[0].chunks[0]
     template = _template(meta, data, dim)
-    form = Slices(dim, data.name if _ONLY in whole else None, _outputs(template, whole, dim))
+    outputs = _outputs(template, whole, dim)
+    sizes = {dim: whole.sizes[dim]}
+    for dims, output in outputs.values():
+        sizes.update(zip(dims[1:], output.row_shape, strict=True))
+    own = [name for name, each in template.coords.items() if dim not in each.dims]
+    inherited = [
+        name
+        for name, each in whole.coords.items()
+        if name not in own and each.sizes.items() <= sizes.items()
+    ]
+    coords = xr.Dataset(coords=_only(template, own)).assign_coords(_only(whole, inherited))
+    labels = {name: index for name, index in coords.indexes.items() if name in sizes.keys() - {dim}}
+    batches = XarrayFormat(dim, data.name if _ONLY in whole else None, outputs, labels)
 
     lazy = {
         name: each.chunk(
@@ -48,22 +61,19 @@ def map_over(data: Any, request: Request, meta: Any) -> Any:
         part = rest.isel({dim: slice(*ends)}, missing_dims="ignore")
         blocks = [TaskRef(own[number if len(own) > 1 else 0]) for own in keys]
         inputs.append(Task(None, _assemble, part, layout, *blocks))
-    source, graph = StepLayer(request, form, has_device_data).over(arrays, inputs, rest, layout)
+    source, graph = StepLayer(request, batches, has_device_data).over(arrays, inputs, rest, layout)
 
     result = xr.Dataset(attrs=template.attrs)
-    for name, (dims, output) in form.outputs.items():
-        array = output.array_from(graph, source, rows, name)
-        result[name] = xr.Variable(dims, array, template[name].attrs).transpose(
-            *template[name].dims
-        )
-    own = [name for name, each in template.coords.items() if dim not in each.dims]
-    result = result.assign_coords(_only(template, own))
-    inherited = [
-        name
-        for name, each in whole.coords.items()
-        if name not in own and each.sizes.items() <= result.sizes.items()
-    ]
-    result = result.assign_coords(_only(whole, inherited))
+    tiles = {other: own for each in chunked for other, own in each.chunksizes.items()}
+    for name, (dims, output) in outputs.items():
+        others = [
+            tiles[other] if sum(tiles.get(other, ())) == size > 0 else (size,)
+            for other, size in zip(dims[1:], output.row_shape, strict=True)
+        ]
+        array = output.array_from(graph, source, (rows, *others), name)
+        variable = xr.Variable(dims, array, template[name].attrs)
+        result[name] = variable.transpose(*template[name].dims)
+    result = result.assign_coords(coords.coords)
     if _ONLY not in result:
         return result
     return result[_ONLY].rename((meta if isinstance(meta, xr.DataArray) else data).name)
@@ -81,7 +91,7 @@ def _template(meta: Any, data: Any, dim: Any) -> Any:
     if isinstance(meta, xr.DataArray | xr.Dataset):
         return _as_dataset(meta)
     if isinstance(data, xr.DataArray):
-        output = Rows.promised_by(meta, data.shape[1:])
+        output = ArrayFormat.from_meta(meta, data.shape[1:])
         if len(output.row_shape) in (0, data.ndim - 1):
             dims = data.dims[: 1 + len(output.row_shape)]
             return _as_dataset(xr.DataArray(output.empty(), dims=dims))
@@ -90,7 +100,7 @@ def _template(meta: Any, data: Any, dim: Any) -> Any:
     )
 
 
-def _outputs(template: Any, whole: Any, dim: Any) -> dict[Any, tuple[tuple[Any, ...], Rows]]:
+def _outputs(template: Any, whole: Any, dim: Any) -> dict[Any, tuple[tuple[Any, ...], ArrayFormat]]:
     outputs = {}
     for name, each in template.data_vars.items():
         if dim not in each.dims:
@@ -100,7 +110,7 @@ def _outputs(template: Any, whole: Any, dim: Any) -> dict[Any, tuple[tuple[Any, 
             )
         variable = each.variable.transpose(dim, ...)
         like = tuple(whole.sizes.get(other, 0) for other in variable.dims[1:])
-        outputs[name] = variable.dims, Rows.promised_by(variable.data, like)
+        outputs[name] = variable.dims, ArrayFormat.from_meta(variable.data, like)
     return outputs
 
 
@@ -113,21 +123,26 @@ def _assemble(rest: Any, layout: Mapping[Any, Any], *blocks: Any) -> Any:
 
 
 @dataclass
-class Slices(Form):
+class XarrayFormat(BatchFormat):
     dim: Any
     #: Of the input, if it is a DataArray.
     name: Any
     #: Each variable's dimensions, with `dim` first, and its rows.
-    outputs: dict[Any, tuple[tuple[Any, ...], Rows]]
+    outputs: dict[Any, tuple[tuple[Any, ...], ArrayFormat]]
+    #: The result's index on each dimension but `dim`, where it has one.
+    labels: dict[Any, Any]
 
     def count(self, partition: Any) -> int:
         return int(partition.sizes[self.dim])
 
-    def cut(self, partition: Any, start: int, stop: int) -> Any:
+    def slice(self, partition: Any, start: int, stop: int) -> Any:
         batch = partition.isel({self.dim: slice(start, stop)})
         return batch[_ONLY].rename(self.name) if _ONLY in batch else batch
 
-    def conform(self, result: Any, batch: Any) -> dict[Any, Any]:
+    def copy(self, rows: Any) -> Any:
+        return rows.copy(deep=True)
+
+    def conform(self, result: Any, rows: Any) -> dict[Any, Any]:
         parts = result if isinstance(result, Mapping) else {_ONLY: result}
         if set(parts) != set(self.outputs):
             raise unlike_meta(_listed(parts), _listed(self.outputs), "change the one or the other")
@@ -137,13 +152,29 @@ class Slices(Form):
             if isinstance(part, xr.DataArray):
                 if set(part.dims) != set(dims):
                     raise unlike_meta(f"the dimensions {part.dims}", str(dims), "name them alike")
-                part = part.transpose(*dims).data
-            blocks[name] = output.conform(part, range(batch.sizes[self.dim]))
+                part = self._in_order(part, rows).transpose(*dims).data
+            blocks[name] = output.conform(part, range(rows.sizes[self.dim]))
         return blocks
 
-    def join(self, results: list[Any], partition: Any) -> dict[Any, Any]:
+    def _in_order(self, part: Any, rows: Any) -> Any:
+        """The result's coordinates were fixed before the step ran, and it may have sorted."""
+        for dim in part.dims:
+            wanted = rows.indexes.get(dim) if dim == self.dim else self.labels.get(dim)
+            found = part.indexes.get(dim)
+            if wanted is None or found is None or len(found) != len(wanted) or found.equals(wanted):
+                continue
+            if not (found.is_unique and wanted.is_unique and wanted.isin(found).all()):
+                fix = "keep the batch's" if dim == self.dim else "give a meta that has the new ones"
+                raise RigError(
+                    f"the step changed the labels in the index {dim!r}, which were fixed before it "
+                    f"ran; {fix}, or return plain arrays"
+                )
+            part = part.isel({dim: found.get_indexer(wanted)})
+        return part
+
+    def concat(self, results: list[Any], partition: Any) -> dict[Any, Any]:
         return {
-            name: output.join([result[name] for result in results], partition)
+            name: output.concat([result[name] for result in results], partition)
             for name, (_, output) in self.outputs.items()
         }
 

@@ -4,23 +4,23 @@ import math
 
 import pytest
 
-from dask_rig.pipeline.shortages import explain
-from dask_rig.pipeline.steering.pace import Pace
+from dask_rig.pipeline.missing_resources import explain
+from dask_rig.pipeline.scheduling.throughput import Throughput
 
 
 def paced(lead, each, finished=100):
-    pace = Pace()
+    throughput = Throughput()
     for number in range(1, finished + 1):
-        pace.note_ready(lead)
-        pace.note_finished(number * 2 * each, 10, each, slots=1)
-    return pace
+        throughput.note_ready(lead)
+        throughput.note_finished(number * 2 * each, 10, each, slots=1)
+    return throughput
 
 
 @pytest.mark.parametrize(
-    ("pace", "slots", "threads", "window"),
+    ("throughput", "slots", "threads", "window"),
     [
-        (Pace(), 1, 64, 8),
-        (Pace(), 0, 1, 5),
+        (Throughput(), 1, 64, 8),
+        (Throughput(), 0, 1, 5),
         (paced(0.01, 1), 1, 64, 4),
         (paced(0.01, 1), 8, 64, 25),
         (paced(4, 0.125), 1, 64, 43),
@@ -28,12 +28,12 @@ def paced(lead, each, finished=100):
         (paced(4, 0.125), 1, 2, 7),
     ],
 )
-def test_the_window_is_what_keeps_the_step_busy(pace, slots, threads, window):
-    assert pace.window(slots, threads) == window
+def test_the_window_is_what_keeps_the_step_busy(throughput, slots, threads, window):
+    assert throughput.window(slots, threads) == window
 
 
 def test_rates_are_recent_and_fall_while_the_step_starves():
-    assert Pace().rates(1, 5) is None
+    assert Throughput().rates(1, 5) is None
     assert paced(0, 0.1).rates(1, None) == pytest.approx((50, 0.5), rel=0.03)
     assert paced(0, 0.1).rates(1, 30) == pytest.approx((25, 0.25), rel=0.03)
 

@@ -1,0 +1,172 @@
+"""An array: a batch is a block of whole rows."""
+
+import itertools
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from dask.array import Array
+from dask.base import tokenize
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from dask_rig._upstream.graphs import Task, TaskRef, meta_of
+from dask_rig.errors import OptionError, RigError
+from dask_rig.pipeline.contract import BatchFormat, needs_meta, unlike_meta
+from dask_rig.pipeline.copying import as_numpy, host_copy, is_on_device, numpy_copy
+from dask_rig.pipeline.formats.casting import cast_exactly
+from dask_rig.pipeline.layer import StepLayer, StepRequest
+from dask_rig.rows import concat_rows, count_rows, library_of
+
+EXAMPLE = "np.empty((0, 10), 'float32') for rows of 10 numbers"
+
+Chunks = tuple[tuple[int, ...], ...]
+
+
+def map_over(data: Array, request: StepRequest, meta: Any) -> Array:
+    if meta is None:
+        raise needs_meta(EXAMPLE)
+    if not data.ndim:
+        raise OptionError("an array with no dimensions has no rows; give it one with data[None]")
+    rows = data.rechunk(dict.fromkeys(range(1, data.ndim), -1))
+    output = ArrayFormat.from_meta(meta, data.shape[1:], not math.isnan(data.shape[0]))
+    layer = StepLayer(request, output, is_on_device(meta_of(data)) or output.is_on_device)
+    name, graph = layer.over([rows], [TaskRef(key) for key in flatten(rows.__dask_keys__())])
+    chunks = (data.chunks[0], *_tiled_like(output.row_shape, data.chunks[1:]))
+    return output.array_from(graph, name, chunks)
+
+
+def _tiled_like(shape: tuple[int, ...], given: Chunks) -> Chunks:
+    """An axis that the step kept or scaled up is chunked as before: `trim_internal` needs that."""
+    unused, chunks = dict(enumerate(given)), []
+    for axis, size in enumerate(shape):
+        same = [at for at in (axis, *unused) if at in unused and sum(unused[at]) == size]
+        before = sum(unused.get(axis, ())) if len(shape) == len(given) else 0
+        if same:
+            chunks.append(unused.pop(same[0]))
+        elif before > 0 and size % before == 0:
+            chunks.append(tuple(each * size // before for each in unused.pop(axis)))
+        else:
+            chunks.append((size,))
+    return tuple(chunks)
+
+
+def _is_sparse(value: object) -> bool:
+    return library_of(value) in ("scipy", "sparse") and hasattr(value, "nnz")
+
+
+@dataclass
+class ArrayFormat(BatchFormat):
+    row_shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    is_on_device: bool = False
+    #: Whether Dask has been told how many rows each block has.
+    keeps_count: bool = True
+    #: A sparse `meta`, which blocks with no rows are made like.
+    sparse: Any = None
+
+    @classmethod
+    def from_meta(cls, meta: Any, like: tuple[int, ...], keeps_count: bool = True) -> "ArrayFormat":
+        """A dtype alone, or a length of 0, stands for the shape of the input's rows, `like`."""
+        if isinstance(meta, np.generic | type) or not hasattr(meta, "shape") or not meta.shape:
+            try:
+                dtype = np.dtype(meta)
+            except (TypeError, ValueError):
+                raise OptionError(f"bad meta {meta!r:.80}; give a dtype, or {EXAMPLE}") from None
+            # `str` names no width, and only objects can have any.
+            return cls(like, dtype if dtype.itemsize else np.dtype(object), False, keeps_count)
+        shape = tuple(meta.shape[1:])
+        if len(shape) == len(like):
+            shape = tuple(own or theirs for own, theirs in zip(shape, like, strict=True))
+        if 0 in shape and 0 not in like:
+            raise OptionError(f"meta's shape {meta.shape} gives no size to a row; give {EXAMPLE}")
+        sample = meta_of(meta) if isinstance(meta, Array) else meta
+        dtype = sample.dtype if is_on_device(sample) else as_numpy(sample).dtype
+        sparse = type(sample) if _is_sparse(sample) else None
+        return cls(shape, dtype, is_on_device(sample), keeps_count, sparse)
+
+    @property
+    def _library(self) -> Any:
+        if not self.is_on_device:
+            return np
+        import cupy
+
+        return cupy
+
+    def empty(self) -> Any:
+        block = self._library.empty((0, *self.row_shape), self.dtype)
+        return (
+            block if self.sparse is None else getattr(self.sparse, "from_numpy", self.sparse)(block)
+        )
+
+    def array_from(self, graph: Any, source: str, chunks: Chunks, variable: Any = None) -> Array:
+        """Of the step's results, or of one variable in each."""
+        name = f"rows-{tokenize(source, chunks, variable)}"
+        edges = [list(itertools.pairwise([0, *itertools.accumulate(each)])) for each in chunks[1:]]
+        tasks = {}
+        for number, *tile in itertools.product(*(range(len(each)) for each in chunks)):
+            key: Any = (name, number, *tile)
+            block: Any = TaskRef((source, number))
+            if variable is not None:
+                block = Task(None, operator.getitem, block, variable)
+            where = (slice(None), *(slice(*own[at]) for own, at in zip(edges, tile, strict=True)))
+            tasks[key] = Task(key, _tile_of, block, where)
+        graph = HighLevelGraph(
+            {**graph.layers, name: MaterializedLayer(tasks)},
+            {**graph.dependencies, name: {source}},
+        )
+        return Array(graph, name, chunks, meta=self.empty())
+
+    def conform(self, result: Any, rows: Any) -> Any:
+        if result is None:
+            raise RigError("the step returned None; return an array with a row for each given")
+        block, count = self._as_block(result), count_rows(rows)
+        if not block.ndim or (self.keeps_count and block.shape[0] != count):
+            raise RigError(
+                f"the step returned shape {block.shape} for {count} rows; an array keeps its "
+                "rows, so return one for each, or use a bag or a dataframe"
+            )
+        cast = self._cast(block) if block.shape[1:] == self.row_shape else None
+        if cast is None:
+            # The next batch may have longer strings.
+            dtype = "object" if block.dtype.kind in "SU" else block.dtype
+            written = dtype if block.dtype.names else repr(str(dtype))
+            raise unlike_meta(
+                f"{block.dtype} rows of shape {block.shape[1:]}",
+                f"{self.dtype} rows of shape {self.row_shape}",
+                f"give meta=np.empty({(0, *block.shape[1:])}, {written})",
+            )
+        return cast
+
+    def _as_block(self, result: Any) -> Any:
+        if _is_sparse(result):
+            return result.tocsr() if library_of(result) == "scipy" else result
+        if self.is_on_device:
+            return self._library.asanyarray(result)
+        if not isinstance(result, list | tuple):
+            return np.asanyarray(as_numpy(result))
+        if self.dtype.kind == "O" and not self.row_shape:
+            return np.fromiter(result, object, len(result))
+        items = numpy_copy(list(result))
+        try:
+            return np.array(items, object if self.dtype.kind == "O" else None)
+        except ValueError:  # Its rows have unlike shapes.
+            return np.fromiter(items, object, len(items))
+
+    def _cast(self, block: Any) -> Any:
+        if _is_sparse(block):
+            fits = cast_exactly(block.data, self.dtype) is not None
+            return block.astype(self.dtype, copy=True) if fits else None
+        if block.dtype.hasobject:
+            block = host_copy(block) if self.dtype.hasobject else numpy_copy(block)
+        return cast_exactly(block, self.dtype)
+
+    def concat(self, results: list[Any], partition: Any) -> Any:
+        return concat_rows(results) if results else self.empty()
+
+
+def _tile_of(block: Any, where: tuple[slice, ...]) -> Any:
+    is_whole = all(each.stop == size for each, size in zip(where[1:], block.shape[1:], strict=True))
+    return block if is_whole and not any(each.start for each in where) else block[where]

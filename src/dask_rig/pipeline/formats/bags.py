@@ -1,0 +1,57 @@
+"""A bag: a batch is a list."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from dask.bag import Bag
+
+from dask_rig._upstream.graphs import Task, TaskRef
+from dask_rig.errors import RigError
+from dask_rig.pipeline.contract import BatchFormat
+from dask_rig.pipeline.copying import as_numpy, host_copy
+from dask_rig.pipeline.layer import StepLayer, StepRequest
+from dask_rig.rows import concat_rows
+
+
+def map_over(data: Bag, request: StepRequest, meta: Any) -> Bag:
+    inputs = [Task(None, _as_list, TaskRef((data.name, n))) for n in range(data.npartitions)]
+    name, graph = StepLayer(request, BagFormat()).over([data], inputs)
+    return Bag(graph, name, data.npartitions)
+
+
+def _as_list(partition: Iterable[Any]) -> list[Any]:
+    """Not `list` itself, which the optimiser of bags removes."""
+    return list(partition)
+
+
+class BagFormat(BatchFormat):
+    #: Of the last array that the step returned. A bag has no `meta` to compare one with.
+    _shape: tuple[int, ...] = ()
+
+    def conform(self, result: Any, rows: Any) -> list[Any]:
+        result = as_numpy(result)
+        # Iterating over these would quietly give letters, keys or column names.
+        is_one_thing = isinstance(result, str | bytes | Mapping) or hasattr(result, "columns")
+        shape = getattr(result, "shape", None)
+        if is_one_thing or not isinstance(result, Iterable) or shape == ():
+            raise RigError(
+                f"the step returned a {type(result).__name__}; for a bag, return a list of items"
+            )
+        if shape and shape[0]:
+            self._check_axes(shape)
+        if isinstance(result, Iterator):
+            return [host_copy(item) for item in result]
+        items: list[Any] = host_copy(list(result))
+        return items
+
+    def _check_axes(self, shape: tuple[int, ...]) -> None:
+        """`squeeze()` on a batch of one row would turn that row's numbers into items."""
+        before, self._shape = self._shape, shape
+        if before and len(before) != len(shape):
+            raise RigError(
+                f"the step returned shape {before} for one batch and {shape} for another; keep "
+                "the first axis for the rows, also in a batch of one, or return a list"
+            )
+
+    def concat(self, results: list[Any], partition: Any) -> Any:
+        return concat_rows(results) if results else []

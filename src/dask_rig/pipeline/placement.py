@@ -1,0 +1,44 @@
+"""What a step's tasks and the scheduler tell each other."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dask_rig.extension import Requirement
+
+#: The name of a task's `Report` in its metadata.
+REPORT = "dask-rig-step"
+_SCHEDULING = Requirement("pipeline.scheduling.plugin:Steps")
+
+
+@dataclass(frozen=True)
+class StepPlacement:
+    """An argument of each of a step's tasks, since Dask's optimisers drop annotations."""
+
+    name: str
+    #: Equal for steps that can share one instance.
+    identity: str
+    #: None asks for a worker that has no GPU.
+    resources: dict[str, float] | None
+    #: Whether its input or its result is on a GPU, so that its neighbours need one too.
+    has_device_data: bool
+    requirement: Requirement = _SCHEDULING
+
+    @property
+    def needs_gpu(self) -> bool:
+        return "GPU" in (self.resources or ())
+
+
+class Report(NamedTuple):
+    """Of one partition."""
+
+    rows: int
+    seconds: float
+    #: The size of the first batch that ran out of memory, and the size that then fitted.
+    halved: tuple[int, int] | None
+
+
+def halving_warning(name: str, too_many: int, fitted: int) -> str:
+    return (
+        f"the step {name} ran out of GPU memory with a batch of {too_many} rows, which was halved "
+        f"to {fitted}; give batch_size={fitted} to start there"
+    )

@@ -1,0 +1,212 @@
+"""The part of the extension that schedules each graph with a step in it, and no other graph."""
+
+import math
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from distributed import Scheduler
+
+from dask_rig import extension
+from dask_rig._upstream import scheduling as upstream
+from dask_rig._upstream.scheduler_records import staying
+from dask_rig._upstream.scheduling import TaskState
+from dask_rig.pipeline.missing_resources import MissingResources, warn
+from dask_rig.pipeline.placement import REPORT, Report, halving_warning
+from dask_rig.pipeline.scheduling import traversal
+from dask_rig.pipeline.scheduling.backpressure import Backpressure
+from dask_rig.pipeline.scheduling.division import Division
+from dask_rig.pipeline.scheduling.pools import Pools
+from dask_rig.pipeline.scheduling.small_results import SmallResults
+from dask_rig.pipeline.scheduling.state import PipelineTask, Stage
+from dask_rig.pipeline.scheduling.status import ACTIVITIES_KEY, activities_of
+
+
+class Steps(extension.Part):
+    name = "dask-rig-steps"
+    tick_seconds = 0.5
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__(scheduler)
+        self._missing = extension.install(scheduler, MissingResources)
+        self._pools = Pools()
+        self._division = Division()
+        self._small_results = SmallResults(scheduler)
+        self._backpressure = Backpressure(scheduler, self._pools, self._follow_workers)
+        self._stages: weakref.WeakValueDictionary[str, Stage] = weakref.WeakValueDictionary()
+        self._is_woken = False
+        self._have_workers_changed = True
+
+    def handlers(self) -> Mapping[str, Callable[..., Any]]:
+        return {"rig_steps_in_use": self._in_use, "rig_separate_steps": self._separate}
+
+    async def before_close(self) -> None:
+        self._small_results.close()
+
+    def update_graph(self, scheduler: Scheduler, *, tasks: list[Any], **_: Any) -> None:
+        graph = [scheduler.tasks[key] for key in tasks]
+        calls = traversal.calls_among(graph)
+        known = list(filter(None, map(self._backpressure.tasks.get, tasks)))
+        stages = {each.stage for each in known if each.stage}
+        for record in known:
+            self._backpressure.review(record)
+        if calls or stages:
+            self._follow_workers()
+            self._add_graph(graph, calls, stages)
+        if calls or known:
+            self._wake()
+
+    def _add_graph(
+        self, graph: list[TaskState], calls: dict[TaskState, traversal.Call], earlier: set[Stage]
+    ) -> None:
+        records = self._backpressure.tasks
+        # Those that are under way already are left to run.
+        new = {task for task in graph if task.state == "released" and task.key not in records}
+        stages = {
+            task: self._stages.get(use) or self._stages.setdefault(use, Stage(placement))
+            for task, (placement, use) in calls.items()
+        }
+        peers = frozenset(stages.values())
+        has_device_data = any(stage.placement.has_device_data for stage in peers | earlier)
+        pool = self._pools.gpus if has_device_data else self._pools.cpus
+        later = traversal.after(calls, new)
+        # What the steps' results will meet, such as the other side of a join.
+        joined = traversal.before(later, new)
+        for task in new:
+            records[task.key] = record = PipelineTask(task, stages.get(task), follows=task in later)
+            if record.stage:
+                self._restrict_call(task, record.stage)
+            elif not _is_restricted(task) and not upstream.is_placed_by_shuffle(task):
+                record.is_root = upstream.is_root(self.scheduler, task)
+                record.peers = peers if task in joined else frozenset()
+                task.worker_restrictions, task.loose_restrictions = pool, False
+
+        def not_yet_feeding(task: TaskState) -> list[TaskState]:
+            inputs = (records.get(each.key) for each in task.dependencies)
+            return [each.task for each in inputs if each and not each.feeds]
+
+        for task in traversal.reached(calls, not_yet_feeding):
+            self._backpressure.make_feeder(records[task.key])
+        for stage in peers:
+            own = [task for task in stages if stages[task] is stage]
+            self._missing.watch(f"the step {stage.placement.name}", stage.placement.resources, own)
+
+    def _restrict_call(self, task: TaskState, stage: Stage) -> None:
+        task.loose_restrictions = False
+        if (resources := stage.placement.resources) is not None:
+            task.resource_restrictions = {**(task.resource_restrictions or {}), **resources}
+        elif not (task.worker_restrictions or task.host_restrictions):
+            task.worker_restrictions = self._pools.only_cpus
+
+    def transition(self, key: Any, start: str, finish: str, *_: Any, **details: Any) -> None:
+        if (record := self._backpressure.tasks.get(key)) is None or finish in (
+            "processing",
+            "queued",
+        ):
+            return
+        if finish == "waiting":
+            self._backpressure.note_waiting(record)
+        elif finish == "no-worker":
+            self._backpressure.note_ready(record)
+        elif finish == "forgotten":
+            del self._backpressure.tasks[key]
+        else:
+            self._backpressure.note_ended(record)
+        if record.follows and not record.needs_request:
+            self._small_results.note_transition(record.task, start, finish, details)
+        if record.stage and (report := (details.get("metadata") or {}).get(REPORT)):
+            self._note_report(record.stage, Report(*report))
+        self._wake()
+
+    def _note_report(self, stage: Stage, report: Report) -> None:
+        stage.done += 1
+        stage.throughput.note_finished(time.monotonic(), report.rows, report.seconds, stage.slots)
+        if report.halved and not stage.has_warned:
+            stage.has_warned = True
+            text = halving_warning(stage.placement.name, *report.halved)
+            warn(self.scheduler, "batch-halved", text)
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._note_workers()
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        self._note_workers()
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if upstream.is_status_change(msg):
+            self._note_workers()
+
+    def _note_workers(self) -> None:
+        self._have_workers_changed = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._is_woken:
+            self._is_woken = True
+            self.scheduler.loop.add_callback(self._advance)
+
+    def _advance(self) -> None:
+        self._is_woken = False
+        if self._have_workers_changed:
+            self._have_workers_changed = False
+            self._follow_workers()
+            # Their pool may have emptied, or filled, since Dask found them no worker.
+            unplaced = map(
+                self._backpressure.tasks.get, (t.key for t in upstream.unplaced(self.scheduler))
+            )
+            upstream.start(self.scheduler, [s.task for s in unplaced if s and s.held is None])
+        count = len(self._backpressure.stages)
+        self._backpressure.advance()
+        if len(self._backpressure.stages) != count:
+            self._publish()
+
+    def _follow_workers(self) -> None:
+        workers = staying(self.scheduler)
+        self._pools.update(workers)
+        self._division.assign(self._backpressure.stages, workers)
+
+    def tick(self) -> None:
+        if self._backpressure.stages:
+            # No event tells of `Worker.set_resources`.
+            self._follow_workers()
+            self._advance()
+            self._publish()
+        can_go_on = self.scheduler.running and all(
+            stage.slots for stage in self._backpressure.stages
+        )
+        if can_go_on and self.scheduler.no_workers_timeout:
+            for task in upstream.unplaced(self.scheduler):
+                if (record := self._backpressure.tasks.get(task.key)) and record.held:
+                    upstream.restart_timeout(self.scheduler, task)
+
+    def _publish(self) -> None:
+        activities = activities_of(self._backpressure.stages, time.monotonic())
+        self.scheduler.set_metadata(list(ACTIVITIES_KEY), activities)
+
+    def _in_use(self, address: str) -> tuple[list[str], list[str]]:
+        """The steps with work left: those that this worker may keep, and those that it may not."""
+        identities = {stage.placement.identity for stage in self._backpressure.stages}
+        elsewhere = self._division.kept_off(address)
+        return list(identities - elsewhere), list(elsewhere)
+
+    def _separate(self, identities: list[str]) -> bool:
+        stages, workers = self._backpressure.stages, staying(self.scheduler)
+        return self._division.separate(identities, stages, workers)
+
+    def workers_wanted(self, seconds: float) -> int:
+        """To finish in that time. Dask sees only the few partitions that have reached a step."""
+        targets, everyone = [0], len(staying(self.scheduler))
+        for stage in self._backpressure.stages:
+            left, workers = len(stage.unfinished), len(stage.slots_by_worker)
+            others = everyone - workers
+            if workers and (each := stage.throughput.seconds_each):
+                slots = min(left, left * each / seconds)
+                targets.append(others + math.ceil(slots * workers / stage.slots))
+            elif workers or self._missing.could_come(stage.placement.resources):
+                targets.append(others + 1)
+        return max(targets)
+
+
+def _is_restricted(task: TaskState) -> bool:
+    return bool(task.resource_restrictions or task.worker_restrictions or task.host_restrictions)
