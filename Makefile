@@ -6,6 +6,7 @@ RAY := .venv-ray
 OLDEST := .venv-oldest
 CUDA := .venv-cuda
 TORCH := torch==2.13.0
+OLD_TORCH := 2.4.0 2.7.1
 CUPY_VERSION := 14.2.0
 
 # Optional packages that Dask loads if it finds them, so both sides of a benchmark need them.
@@ -19,7 +20,7 @@ ON_OLDEST := tests/quick/upstream $(addprefix tests/slow/,deploy/test_cluster.py
 DATA_TESTS := $(addprefix tests/slow/,store transfer worker test_chaos.py)
 
 .PHONY: demo test test-data test-quick test-cuda test-docs test-frameworks test-sites test-oldest \
-	lint docs bench soak hardware-pack hardware-check hardware-rehearsal
+	test-old-torch lint docs bench soak hardware-pack hardware-check hardware-rehearsal
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -33,10 +34,10 @@ test-data: $(VENV)/.dev
 test-quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 $(TEST_FLAGS) tests/quick
 
-# RMM_SOURCE=FOLDER, a checkout of RMM v26.06.00, adds the tests that need RMM.
-test-cuda: $(CUDA)/.ready $(if $(RMM_SOURCE),$(CUDA)/.rmm)
+# RMM's wheel needs a real driver, so its tests belong to hardware-check.
+test-cuda: $(CUDA)/.ready
 	$(CUDA)/bin/python tests/gpusim-runtime/gpusim-runtime $(CUDA)/bin/python -m pytest \
-		-n 2 --dist worksteal --simulated-cuda $(if $(RMM_SOURCE),,-m 'not rmm') $(TEST_FLAGS) \
+		-n 2 --dist worksteal --simulated-cuda -m 'not rmm' $(TEST_FLAGS) \
 		tests/cuda tests/gpu
 
 test-docs: $(VENV)/.dev
@@ -52,6 +53,12 @@ test-sites: $(VENV)/.dev
 # distributed-ucxx pins the oldest distributed that we support, so this covers both.
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal $(TEST_FLAGS) tests/ucx $(ON_OLDEST)
+
+test-old-torch: $(OLD_TORCH:%=.venv-torch-%/.ready)
+	for version in $(OLD_TORCH); do \
+		.venv-torch-$$version/bin/python -m pytest $(TEST_FLAGS) \
+			tests/slow/gang/test_torch_releases.py || exit; \
+	done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -122,8 +129,11 @@ $(CUDA)/.ready: pyproject.toml tests/gpusim-runtime/build-dynamic
 	$(CUDA)/bin/python tests/gpusim-runtime/build-dynamic cupy $(CUDA)/share/cupy-$(CUPY_VERSION)
 	touch $@
 
-$(CUDA)/.rmm: tests/gpusim-runtime/build-dynamic | $(CUDA)/.ready
-	$(CUDA)/bin/python tests/gpusim-runtime/build-dynamic rmm '$(RMM_SOURCE)'
+# The oldest torch that we support, and the last whose store refuses a listening socket with libuv.
+.venv-torch-%/.ready: pyproject.toml
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels \
+		--channel conda-forge python=3.11 pip 'pytorch=$*=cpu_generic*'
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable . pytest pytest-timeout
 	touch $@
 
 $(RAY)/.ready:

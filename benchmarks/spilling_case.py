@@ -133,7 +133,7 @@ def operations(count):
     sys.path.insert(0, case["examples"])
     from custom_adapter import Memory, Vector
 
-    from dask_rig.store.pinned import ensure_context
+    from dask_rig.machine.cuda_driver import ensure_context
 
     ensure_context()
     memory = [Memory(512) for _ in range(500)]

@@ -10,7 +10,7 @@ from dask._task_spec import Task
 from distributed import Scheduler, Worker
 from distributed.collections import HeapSet as HeapSet
 from distributed.metrics import monotonic
-from distributed.protocol import deserialize
+from distributed.protocol.serialize import deserialize
 from distributed.scheduler import TaskState as TaskState
 from distributed.scheduler import WorkerState as WorkerState
 from distributed.shuffle._core import id_from_key

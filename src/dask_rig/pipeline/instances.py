@@ -12,6 +12,7 @@ import psutil
 from distributed import Reschedule, Status, Worker
 
 from dask_rig.background import Background
+from dask_rig.machine import cuda_driver
 from dask_rig.pipeline.contract import Step
 from dask_rig.pipeline.factory import StepFactory
 from dask_rig.pipeline.placement import StepPlacement
@@ -120,9 +121,10 @@ class InstanceCache:
                 raise Reschedule
 
     def _wait_for(self, request: Coroutine[Any, Any, T]) -> T:
-        assert self._worker is not None
-        future = asyncio.run_coroutine_threadsafe(request, self._worker.loop.asyncio_loop)
-        return future.result(3 * _ANSWER_SECONDS)
+        worker: Any = self._worker
+        return asyncio.run_coroutine_threadsafe(request, worker.loop.asyncio_loop).result(
+            3 * _ANSWER_SECONDS
+        )
 
     def _unused(self) -> list[str]:
         with self._changed:
@@ -162,9 +164,12 @@ def _memory_in_use() -> int:
 
 
 def _free(steps: list[StepInstances]) -> None:
-    for own in steps:
-        own.idle.clear()
-    give_back_memory()
+    # Another step may be capturing a CUDA graph, which this thread must not invalidate.
+    has_gpu = any(own.placement.needs_gpu for own in steps)
+    with cuda_driver.relaxed_capture_mode() if has_gpu else contextlib.nullcontext():
+        for own in steps:
+            own.idle.clear()
+        give_back_memory()
 
 
 def give_back_memory() -> None:

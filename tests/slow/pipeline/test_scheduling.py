@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import threading
 import time
 import traceback
@@ -411,8 +412,12 @@ def test_finished_writes_outlive_their_workers(site, writer, tmp_path):
         tmp_path / "out", compute=False
     )
     jobs = site.client.compute(list(dask.core.flatten([writes])))
+    wait_until(lambda: seen.count("step") >= 17)
     kept = site.scheduler.plugins["dask-rig-steps"]._small_results._copies
-    wait_until(lambda: len(kept) >= 17, 30, lambda: kept)
+    cpus = [each for each in site.scheduler.workers.values() if "cpu" in each.name]
+    is_write = re.compile("toparquetdata|write_csv|store").search
+    wait_until(lambda: sum(bool(is_write(str(task.key))) for task in list(kept)) >= 17)
+    assert any(task in kept for each in cpus for task in list(each.has_what))
     site.remove("cpu0", "cpu1")
     seen.may_run.set()
     site.client.gather(jobs)
