@@ -31,7 +31,7 @@ class RigCommand(FlagParser):
 def _hide_from_ps(given: Mapping[str, Any]) -> None:
     """Every user of a host can read a command line, and ours may last for days."""
     secrets: list[str] = []
-    for value in filter(None, map(given.get, names_for(Use.SECRET))):
+    for value in filter(None, map(given.get, (*names_for(Use.SECRET), "prologue"))):
         secrets += [value] if isinstance(value, str) else value
     shown = [
         "***" if word in secrets or word.partition("=")[2] in secrets else word

@@ -6,8 +6,8 @@ import logging
 import os
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
+from dask_jobqueue.core import Job
 from distributed import Status
 
 from dask_rig.errors import LaunchError
@@ -33,7 +33,7 @@ class Jobs(Backend):
     def __init__(
         self,
         system: QueueSystem,
-        make_job: Callable[[str], Any],
+        make_job: Callable[[str], Job],
         walltime: float | None,
         nodes: int,
         poll_interval: float | None,
@@ -50,7 +50,7 @@ class Jobs(Backend):
         self._unlisted_until: dict[str, float] = {}
         self._queued_until: dict[str, float] = {}
         # Submissions that failed, with when. The queue may have taken them all the same.
-        self._unconfirmed: dict[Any, float] = {}
+        self._unconfirmed: dict[Job, float] = {}
 
     async def start(self, name: str, is_wanted: Callable[[], bool]) -> None:
         async with self._submitting:
@@ -58,7 +58,7 @@ class Jobs(Backend):
                 self.accepted[name] = await self._submit(self._make_job(name))
                 self._unlisted_until[name] = time.monotonic() + _CACHE_SECONDS
 
-    async def _submit(self, job: Any) -> Any:
+    async def _submit(self, job: Job) -> Job:
         try:
             return await job
         except commands.NotRunError:
@@ -72,7 +72,7 @@ class Jobs(Backend):
         job.status = Status.running
         return job
 
-    async def _look_for_unconfirmed(self, wanted: Any = None) -> None:
+    async def _look_for_unconfirmed(self, wanted: Job | None = None) -> None:
         """`wanted` gets its id, if it is listed. Others have been replaced, and are cancelled."""
         late, asked_at = list(self._unconfirmed), time.monotonic()
         if not (any_job := wanted or next(iter(late), None)):

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dask_jobqueue.core import Job
+
 from dask_rig._upstream import jobqueue as upstream
 from dask_rig.deploy.queue_warnings import warning_signal
 from dask_rig.jobqueue import commands, shell
@@ -14,7 +16,7 @@ from dask_rig.jobqueue.queues.base import GpuRequest, QueueSystem
 from dask_rig.options import values
 
 
-def warnings_for(system: QueueSystem, job: Any, drain_signal: Any) -> list[str]:
+def warnings_for(system: QueueSystem, job: Job, drain_signal: Any) -> list[str]:
     """The names of the signals on which a job drains."""
     given = drain_signal if isinstance(drain_signal, list | tuple | set) else [drain_signal]
     found = [values.checked("drain_signal", warning_signal, value) for value in given]
@@ -43,7 +45,7 @@ class Script:
     def job_class(self, stock: Any) -> type:
         finish = self._finish
 
-        class Job(upstream.calling_through(commands.call_for_job), stock):  # type: ignore[misc]
+        class RigJob(upstream.calling_through(commands.call_for_job), stock):  # type: ignore[misc]
             def __init__(self, scheduler: str, name: str, **arguments: Any) -> None:
                 super().__init__(scheduler, name=name, **arguments)
                 #: Finds the job in the queue, should its id never reach us.
@@ -59,10 +61,10 @@ class Script:
                     print(self.job_script(), end="", file=file, flush=True)
                     yield file.name
 
-        Job.__name__ = stock.__name__
-        return Job
+        RigJob.__name__ = stock.__name__
+        return RigJob
 
-    def _finish(self, job: Any, scheduler: str, name: str) -> None:
+    def _finish(self, job: Job, scheduler: str, name: str) -> None:
         system = self.system
         system.ask_for_nodes(job, self.nodes)
         if self.gpus and self.gpus.number:
@@ -74,7 +76,7 @@ class Script:
         arguments = system.join([*words, "--managed", *self.flags])
         system.finish_script(job, self._command(job, arguments))
 
-    def _command(self, job: Any, arguments: str) -> str:
+    def _command(self, job: Job, arguments: str) -> str:
         system, command = self.system, f"{shell.with_exec(self.program)} {arguments}"
         if self.nodes > 1 and shell.spans_nodes(self.program) and not self.node_launcher:
             return command

@@ -81,7 +81,8 @@ def was_made_from(value: Any, text: Any) -> bool:
 def _named(option: str, in_force: Mapping[Any, Any], sources: Sequence[Any]) -> dict[Any, Any]:
     mappings = (own for own in map(_structure, sources) if isinstance(own, Mapping))
     written = [(name, text) for own in mappings for name, text in own.items()]
-    kept, changed = set(), {}
+    kept: set[int] = set()
+    changed = {}
     for key, value in in_force.items():
         texts = {(name, n): text for n, (name, text) in enumerate(written) if _has_key(name, key)}
         if isinstance(value, list | dict) and any(not isinstance(t, str) for t in texts.values()):

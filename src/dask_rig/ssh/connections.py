@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any
 
 import asyncssh
 
@@ -17,10 +16,10 @@ class Connector:
 
     def __init__(self, jump_hosts: Sequence[Host]) -> None:
         self._jump_hosts = jump_hosts
-        self._jumps: list[Any] = []
+        self._jumps: list[asyncssh.SSHClientConnection] = []
         self._jumping = asyncio.Lock()
 
-    async def connect(self, host: Host) -> Any:
+    async def connect(self, host: Host) -> asyncssh.SSHClientConnection:
         async with self._jumping:
             if any(jump.is_closed() for jump in self._jumps):
                 self.close()
@@ -28,7 +27,7 @@ class Connector:
                 self._jumps.append(await self._through_jumps(jump_host))
         return await self._through_jumps(host)
 
-    async def _through_jumps(self, host: Host) -> Any:
+    async def _through_jumps(self, host: Host) -> asyncssh.SSHClientConnection:
         tunnel = {"tunnel": self._jumps[-1]} if self._jumps else {}
         try:
             options = {**_DEFAULT_OPTIONS, **tunnel, **host.connect_options}

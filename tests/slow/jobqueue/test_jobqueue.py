@@ -411,7 +411,11 @@ def test_a_secret_that_is_typed_as_a_flag_leaves_the_command_line(scheduler, com
     assert [*scheduler.run(os.getenv, "A").values(), *scheduler.run(os.getenv, "B").values()] == [
         secret
     ] * 2
-    assert_hidden(secret, command_lines(), launcher.output)
+    status = commands.rig("status", "--json", scheduler.scheduler.address)
+    plan = commands.rig("plan", "--json", *flags)
+    assert (status.returncode, plan.returncode) == (0, 0) and '"A"' in plan.stdout
+    slots = scheduler.run(here)
+    assert_hidden(secret, command_lines(), launcher.output, status.stdout, plan.stdout, slots)
     launcher.send_signal(signal.SIGINT)
     launcher.wait(60)
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from dask_jobqueue.core import Job
+
 from dask_rig._upstream import jobqueue as upstream
 from dask_rig.errors import OptionError
 from dask_rig.jobqueue import shell
@@ -24,7 +26,7 @@ class GpuRequest(NamedTuple):
 
 
 class QueueSystem(abc.ABC):
-    """`job` is one of dask-jobqueue's, already constructed."""
+    """Reads and amends the script of one of dask-jobqueue's jobs, and asks the queue about it."""
 
     #: What begins each directive.
     prefix: ClassVar[str]
@@ -39,19 +41,19 @@ class QueueSystem(abc.ABC):
         """To dask-jobqueue's arguments, where it would write what the queue refuses."""
         return {}
 
-    def nodes_in(self, job: Any) -> int | None:
+    def nodes_in(self, job: Job) -> int | None:
         """How many the directives ask for, if they say."""
         return None
 
-    def ask_for_nodes(self, job: Any, nodes: int) -> None:
+    def ask_for_nodes(self, job: Job, nodes: int) -> None:
         """The directives do not ask for any other number."""
         return
 
     @abc.abstractmethod
-    def node_launcher(self, job: Any, given: str | None) -> str:
+    def node_launcher(self, job: Job, given: str | None) -> str:
         """Shell text that runs the command after it once on each node. `given` is the user's."""
 
-    def warnings_in(self, job: Any) -> list[str]:
+    def warnings_in(self, job: Job) -> list[str]:
         """The signals, besides SIGTERM, that tell this job of its end."""
         return []
 
@@ -63,44 +65,44 @@ class QueueSystem(abc.ABC):
         """Shell text that runs that file, which `send_files` was given."""
         return shell.source(self.join([path]))
 
-    def add_tag(self, job: Any) -> None:
+    def add_tag(self, job: Job) -> None:
         """Makes `job.tag` show in `own_jobs`. Most queues show the script's name, which has it."""
         return
 
     @abc.abstractmethod
-    async def own_jobs(self, job: Any) -> dict[str, str]:
+    async def own_jobs(self, job: Job) -> dict[str, str]:
         """For the id of each of this user's jobs that has not ended, text with its tag, if any."""
 
-    def send_files(self, job: Any, paths: Sequence[str]) -> None:
+    def send_files(self, job: Job, paths: Sequence[str]) -> None:
         """Most queues count on a shared disk."""
         return
 
     @abc.abstractmethod
-    def gpus_in(self, job: Any) -> list[GpuRequest]:
+    def gpus_in(self, job: Job) -> list[GpuRequest]:
         """One for each directive that asks for GPUs."""
 
     @abc.abstractmethod
-    def ask_for_gpus(self, job: Any, request: GpuRequest) -> None: ...
+    def ask_for_gpus(self, job: Job, request: GpuRequest) -> None: ...
 
     @abc.abstractmethod
-    def walltime_of(self, job: Any) -> float | None:
+    def walltime_of(self, job: Job) -> float | None:
         """In seconds."""
 
     @abc.abstractmethod
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
+    async def survey(self, job: Job, ids: Sequence[str]) -> dict[str, GroupStatus]:
         """By id. `job` is any one of them."""
 
     @abc.abstractmethod
-    async def logs_of(self, job: Any) -> list[Path]:
+    async def logs_of(self, job: Job) -> list[Path]:
         """Where its output may be, errors first."""
 
-    def cancel_command(self, job: Any) -> list[str]:
+    def cancel_command(self, job: Job) -> list[str]:
         return shlex.split(job.cancel_command)
 
     def join(self, words: Sequence[str]) -> str:
         return shlex.join(words)
 
-    def finish_script(self, job: Any, command: str) -> None:
+    def finish_script(self, job: Job, command: str) -> None:
         upstream.set_command(job, command)
         own = {f"{self.prefix} {directive}" for directive in job.job_extra_directives}
         lines = job.job_header.split("\n")
@@ -118,7 +120,7 @@ class QueueSystem(abc.ABC):
             raise OptionError(f"a directive cannot hold {value}; leave out one kind of quote")
         return f"{mark}{value}{mark}"
 
-    def values_of(self, job: Any, *flags: str) -> Iterator[str]:
+    def values_of(self, job: Job, *flags: str) -> Iterator[str]:
         """What the directives give those flags: -t 5, -t5, --time 5 or --time=5."""
         for line in job.job_header.split("\n"):
             try:
@@ -131,18 +133,18 @@ class QueueSystem(abc.ABC):
                     if word == flag or word.startswith(joined):
                         yield following if word == flag else word.removeprefix(joined)
 
-    def count_of(self, job: Any, *flags: str) -> int | None:
+    def count_of(self, job: Job, *flags: str) -> int | None:
         """The last, which is the one that counts."""
         return [None, *(int(n) for n in self.values_of(job, *flags) if n.isdigit())][-1]
 
-    def drop_directive(self, job: Any, pattern: str) -> None:
+    def drop_directive(self, job: Job, pattern: str) -> None:
         """One that dask-jobqueue wrote, never the user's."""
         own = {f"{self.prefix} {directive}" for directive in job.job_extra_directives}
         unwanted = re.compile(f"{re.escape(self.prefix)} {pattern}").fullmatch
         lines = job.job_header.split("\n")
         job.job_header = "\n".join(line for line in lines if line in own or not unwanted(line))
 
-    def add_directive(self, job: Any, directive: str) -> None:
+    def add_directive(self, job: Job, directive: str) -> None:
         line = f"{self.prefix} {directive}"
         if not is_skipped(job, line):
             job.job_header += f"\n{line}"
@@ -155,7 +157,7 @@ def needs_node_launcher(why: str) -> OptionError:
     )
 
 
-def is_skipped(job: Any, directive: str) -> bool:
+def is_skipped(job: Job, directive: str) -> bool:
     return any(skip in directive for skip in job.job_directives_skip)
 
 
@@ -174,5 +176,5 @@ def local_time(text: str, form: str) -> float | None:
         return None
 
 
-def log_folder(job: Any) -> Path:
+def log_folder(job: Job) -> Path:
     return Path(job.log_directory or ".")

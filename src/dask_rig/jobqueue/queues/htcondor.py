@@ -6,7 +6,8 @@ import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from dask_jobqueue.core import Job
 
 from dask_rig._upstream import jobqueue as upstream
 from dask_rig.errors import OptionError
@@ -21,7 +22,7 @@ _REASON = "ifThenElse(JobStatus==5,HoldReason,LastRejMatchReason)"
 _MODEL = re.compile(r'DeviceName\s*==\s*"([^"]*)"')
 
 
-def _setting(job: Any, name: str) -> str | None:
+def _setting(job: Job, name: str) -> str | None:
     """Names are read without regard to case, or to a form such as request_gpus or +RequestGPUs."""
     settings = job.job_header_dict.items()
     found = (v for k, v in settings if re.sub(r"^\+|^my\.|_", "", k.lower()) == name)
@@ -29,18 +30,18 @@ def _setting(job: Any, name: str) -> str | None:
 
 
 class HTCondor(QueueSystem):
-    def nodes_in(self, job: Any) -> int | None:
+    def nodes_in(self, job: Job) -> int | None:
         count = _setting(job, "machinecount") or ""
         return int(count) if count.isdigit() else None
 
-    def ask_for_nodes(self, job: Any, nodes: int) -> None:
+    def ask_for_nodes(self, job: Job, nodes: int) -> None:
         if nodes > 1:
             self.node_launcher(job, None)
 
-    def node_launcher(self, job: Any, given: str | None) -> str:
+    def node_launcher(self, job: Job, given: str | None) -> str:
         raise OptionError("an HTCondor job has one node here; scale to more jobs instead")
 
-    def warnings_in(self, job: Any) -> list[str]:
+    def warnings_in(self, job: Job) -> list[str]:
         names = ("killsig", "removekillsig", "holdkillsig")
         return [name.strip('"') for name in (_setting(job, own) for own in names) if name]
 
@@ -53,14 +54,14 @@ class HTCondor(QueueSystem):
         choice = f"prologue={copy}; test -r {copy} || prologue={self.join([path])}"
         return "; ".join([choice, shell.source('"$prologue"')])
 
-    def add_tag(self, job: Any) -> None:
+    def add_tag(self, job: Job) -> None:
         job.job_header_dict["MY.DaskRigTag"] = f'"{job.tag}"'
 
-    async def own_jobs(self, job: Any) -> dict[str, str]:
+    async def own_jobs(self, job: Job) -> dict[str, str]:
         ours = ["-constraint", f"DaskRigTag=!=undefined&&JobStatus!={_REMOVED}"]
         return commands.by_first_word(await _condor_q(job, *ours, "-af:j", "DaskRigTag"))
 
-    def send_files(self, job: Any, paths: Sequence[str]) -> None:
+    def send_files(self, job: Job, paths: Sequence[str]) -> None:
         """Where the pool turns out to share our disk, HTCondor sends none, and none is needed."""
         paths = list(dict.fromkeys(paths))
         if not paths or (_setting(job, "shouldtransferfiles") or "").strip().upper() == "NO":
@@ -80,38 +81,38 @@ class HTCondor(QueueSystem):
         # Empty quotes mean nothing to the shell, and keep $(a) and $$(a) from being macros.
         return shlex.join(words).replace("$", "$''")
 
-    def finish_script(self, job: Any, command: str) -> None:
+    def finish_script(self, job: Job, command: str) -> None:
         upstream.set_command(job, command)
         if folder := job.job_header_dict.get("LogDirectory"):
             job.job_header_dict["LogDirectory"] = str(folder).replace("$", "$(DOLLAR)")
 
-    def gpus_in(self, job: Any) -> list[GpuRequest]:
+    def gpus_in(self, job: Job) -> list[GpuRequest]:
         if (number := _setting(job, "requestgpus")) is None:
             return []
         model = _MODEL.search(_setting(job, "requiregpus") or "")
         return [GpuRequest(int(number) if number.isdigit() else None, model[1] if model else None)]
 
-    def ask_for_gpus(self, job: Any, request: GpuRequest) -> None:
+    def ask_for_gpus(self, job: Job, request: GpuRequest) -> None:
         job.job_header_dict["request_gpus"] = request.number
         if request.model:
             earlier = _setting(job, "requiregpus")
             wanted = f'DeviceName == "{request.model}"'
             job.job_header_dict["require_gpus"] = f"({earlier}) && {wanted}" if earlier else wanted
 
-    def walltime_of(self, job: Any) -> float | None:
+    def walltime_of(self, job: Job) -> float | None:
         limits = (_setting(job, name) for name in ("allowedexecuteduration", "maxruntime"))
         return min((float(limit) for limit in limits if limit and limit.isdigit()), default=None)
 
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
+    async def survey(self, job: Job, ids: Sequence[str]) -> dict[str, GroupStatus]:
         listing = await _condor_q(job, *ids, "-af:j", _STATUS, _REASON)
         rows = re.findall(r"^\s*(\d+\.\d+)\s+(\d)\s+(.*)$", listing, re.MULTILINE)
         return dict.fromkeys(ids, GroupStatus("ended")) | {id: _status(*rest) for id, *rest in rows}
 
-    async def logs_of(self, job: Any) -> list[Path]:
+    async def logs_of(self, job: Job) -> list[Path]:
         return [log_folder(job) / f"worker-{job.job_id}.{stream}" for stream in ("err", "out")]
 
 
-async def _condor_q(job: Any, *arguments: str) -> str:
+async def _condor_q(job: Job, *arguments: str) -> str:
     # Whatever picks the schedd for condor_rm picks it for condor_q.
     pairs = itertools.pairwise(shlex.split(job.cancel_command))
     schedd = [word for pair in pairs if pair[0] in ("-name", "-pool") for word in pair]

@@ -4,7 +4,8 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from dask_jobqueue.core import Job
 
 from dask_rig.jobqueue import commands
 from dask_rig.jobqueue.queues.base import (
@@ -30,15 +31,15 @@ class Lsf(QueueSystem):
     prefix = "#BSUB"
     text_flags = ("-J", "-e", "-o", "-q")
 
-    def _slots_per_node(self, job: Any) -> int | None:
+    def _slots_per_node(self, job: Job) -> int | None:
         found = re.findall(r"\bptile=(\d+)", " ".join(self.values_of(job, "-R")))
         return int(found[-1]) or None if found else None
 
-    def nodes_in(self, job: Any) -> int | None:
+    def nodes_in(self, job: Job) -> int | None:
         tasks, each = self.count_of(job, "-n"), self._slots_per_node(job)
         return self.count_of(job, "-nnodes") or (-(-tasks // each) if tasks and each else None)
 
-    def ask_for_nodes(self, job: Any, nodes: int) -> None:
+    def ask_for_nodes(self, job: Job, nodes: int) -> None:
         if nodes == 1:
             return
         self.drop_directive(job, r'-R "span\[hosts=1\]"')
@@ -51,16 +52,16 @@ class Lsf(QueueSystem):
                 self.add_directive(job, f"-n {each * nodes}")
             self.add_directive(job, f'-R "span[ptile={each}]"')
 
-    def node_launcher(self, job: Any, given: str | None) -> str:
+    def node_launcher(self, job: Job, given: str | None) -> str:
         if given is None and any(self.values_of(job, "-nnodes")):
             raise needs_node_launcher("blaunch does not reach the nodes of -nnodes")
         return given or _BLAUNCH
 
-    def warnings_in(self, job: Any) -> list[str]:
+    def warnings_in(self, job: Job) -> list[str]:
         """SIGINT begins every ending, and SIGUSR2 comes at the run limit."""
         return ["INT", "USR2", *self.values_of(job, "-wa")]
 
-    def gpus_in(self, job: Any) -> list[GpuRequest]:
+    def gpus_in(self, job: Job) -> list[GpuRequest]:
         requests = []
         tasks = self._slots_per_node(job) or self.count_of(job, "-n") or 1
         for value in self.values_of(job, "-gpu"):
@@ -75,27 +76,27 @@ class Lsf(QueueSystem):
                 requests.append(GpuRequest(None))
         return requests
 
-    def ask_for_gpus(self, job: Any, request: GpuRequest) -> None:
+    def ask_for_gpus(self, job: Job, request: GpuRequest) -> None:
         # Ours alone, but in shared mode, so that ranks and children can have contexts too.
         model = f":gmodel={request.model}" if request.model else ""
         self.add_directive(job, f'-gpu "num={request.number}:mode=shared:j_exclusive=yes{model}"')
 
-    def walltime_of(self, job: Any) -> float | None:
+    def walltime_of(self, job: Job) -> float | None:
         found = [value for value in self.values_of(job, "-W") if value[:1].isdigit()]
         return seconds_in(found[-1].partition("/")[0], (3600, 60)) if found else None
 
-    def add_tag(self, job: Any) -> None:
+    def add_tag(self, job: Job) -> None:
         """bsub reads the script from its input, and so keeps no name."""
         if not any(self.values_of(job, "-Jd")):
             self.add_directive(job, f"-Jd {job.tag}")
 
-    async def own_jobs(self, job: Any) -> dict[str, str]:
+    async def own_jobs(self, job: Job) -> dict[str, str]:
         answer = await commands.run(["bjobs", "-noheader", "-o", "jobid job_description"])
         # In some versions, only these words tell an empty listing from a failure.
         is_empty = "No unfinished job found" in answer.complaint + answer.output
         return {} if is_empty else commands.by_first_word(answer.checked())
 
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
+    async def survey(self, job: Job, ids: Sequence[str]) -> dict[str, GroupStatus]:
         answer = await commands.run(["bjobs", "-noheader", "-o", "jobid stat", *ids])
         gone = re.findall(r"Job <(\d+)> is not found", answer.complaint + answer.output)
         rows = re.findall(r"^(\d+)\s+(\w+)", answer.output, re.MULTILINE)
@@ -103,7 +104,7 @@ class Lsf(QueueSystem):
         waiting = [id for id, seen in listed.items() if seen.state == "queued"]
         return dict.fromkeys(gone, UNLISTED) | listed | await _why_waiting(waiting)
 
-    async def logs_of(self, job: Any) -> list[Path]:
+    async def logs_of(self, job: Job) -> list[Path]:
         names = (name for flag in ("-e", "-o") for name in self.values_of(job, flag))
         return [Path(name.replace("%J", job.job_id)) for name in names]
 

@@ -5,7 +5,8 @@ import glob
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+
+from dask_jobqueue.core import Job
 
 from dask_rig.errors import OptionError
 from dask_rig.jobqueue import commands
@@ -34,10 +35,10 @@ class Pbs(QueueSystem):
     text_flags = ("-N", "-q", "-A", "-e", "-o")
     passes_environment = False
 
-    def _resources(self, job: Any) -> str:
+    def _resources(self, job: Job) -> str:
         return ",".join(self.values_of(job, "-l"))
 
-    def nodes_in(self, job: Any) -> int | None:
+    def nodes_in(self, job: Job) -> int | None:
         """One chunk is what dask-jobqueue writes by itself, and says nothing."""
         resources = self._resources(job)
         found = re.findall(r"\b(?:select|nodes)=([^,]+)", resources)
@@ -47,7 +48,7 @@ class Pbs(QueueSystem):
         nodes = sum(int(count[0] or 1) for count in counts if count)
         return nodes if nodes > 1 else None
 
-    def ask_for_nodes(self, job: Any, nodes: int) -> None:
+    def ask_for_nodes(self, job: Job, nodes: int) -> None:
         if nodes == 1:
             return
         if self.nodes_in(job) is None:
@@ -61,12 +62,12 @@ class Pbs(QueueSystem):
         if "select=" in self._resources(job) and "place=" not in self._resources(job):
             self.add_directive(job, "-l place=scatter")
 
-    def node_launcher(self, job: Any, given: str | None) -> str:
+    def node_launcher(self, job: Job, given: str | None) -> str:
         if given is None and re.search(r"\bmpiprocs=(?!1\b)", self._resources(job)):
             raise needs_node_launcher("pbsdsh would start a node's workers for each of mpiprocs")
         return given or ("pbsdsh --" if "select=" in self._resources(job) else "pbsdsh -u")
 
-    def gpus_in(self, job: Any) -> list[GpuRequest]:
+    def gpus_in(self, job: Job) -> list[GpuRequest]:
         requests = []
         for value in self.values_of(job, "-l"):
             model = re.search(r"\bgpu_type=([^:,+]+)", value)
@@ -74,7 +75,7 @@ class Pbs(QueueSystem):
                 requests.append(GpuRequest(int(number), model[1] if model else None))
         return requests
 
-    def ask_for_gpus(self, job: Any, request: GpuRequest) -> None:
+    def ask_for_gpus(self, job: Job, request: GpuRequest) -> None:
         """GPUs belong to the chunk that holds the cores, if there is one."""
         chunk = re.search(r"^#PBS -l .*?\b(select|nodes)=[^\s,+]*", job.job_header, re.MULTILINE)
         is_torque = chunk is not None and chunk[1] == "nodes"
@@ -87,15 +88,15 @@ class Pbs(QueueSystem):
             before, after = job.job_header[: chunk.end()], job.job_header[chunk.end() :]
             job.job_header = ":".join([before, *parts]) + after
 
-    def walltime_of(self, job: Any) -> float | None:
+    def walltime_of(self, job: Job) -> float | None:
         found = re.findall(r"\bwalltime=([\d:.]+)", self._resources(job))
         return seconds_in(found[-1], (86400, 3600, 60, 1)) if found else None
 
-    async def own_jobs(self, job: Any) -> dict[str, str]:
+    async def own_jobs(self, job: Job) -> dict[str, str]:
         ids = (await commands.run(["qselect", "-u", getpass.getuser()])).checked().split()
         return _by_id((await commands.run(["qstat", "-f", *ids])).output) if ids else {}
 
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
+    async def survey(self, job: Job, ids: Sequence[str]) -> dict[str, GroupStatus]:
         # It fails if any of them has finished, and names those in its complaint.
         answer = await commands.run(["qstat", "-f", *ids])
         seen = {}
@@ -108,7 +109,7 @@ class Pbs(QueueSystem):
                 seen[id] = _status(state, fields)
         return seen
 
-    async def logs_of(self, job: Any) -> list[Path]:
+    async def logs_of(self, job: Job) -> list[Path]:
         name, id = glob.escape(job.job_name), job.job_id
         patterns = (f"{id}.*ER", f"{name}.e{id}", f"{id}.*OU", f"{name}.o{id}")
         return [path for pattern in patterns for path in log_folder(job).glob(pattern)]

@@ -5,7 +5,9 @@ import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from dask_jobqueue.core import Job
 
 from dask_rig.deploy.preparation import warn
 from dask_rig.errors import OptionError
@@ -38,21 +40,21 @@ class Sge(QueueSystem):
     def __init__(self) -> None:
         self._counting: dict[str, _Counting] = {}
 
-    def node_launcher(self, job: Any, given: str | None) -> str:
+    def node_launcher(self, job: Job, given: str | None) -> str:
         if given is None:
             raise needs_node_launcher("each site has its own way to a Grid Engine job's nodes")
         return given
 
-    def warnings_in(self, job: Any) -> list[str]:
+    def warnings_in(self, job: Job) -> list[str]:
         """Before it is suspended or at a soft limit, and before it is killed."""
         return ["USR1", "XCPU", "USR2"]
 
-    def finish_script(self, job: Any, command: str) -> None:
+    def finish_script(self, job: Job, command: str) -> None:
         if "-notify" not in job.job_header:
             self.add_directive(job, "-notify")
         super().finish_script(job, command)
 
-    def ask_for_nodes(self, job: Any, nodes: int) -> None:
+    def ask_for_nodes(self, job: Job, nodes: int) -> None:
         """The parallel environment decides, and it is the user's to name."""
         if nodes > 1 and not any(self.values_of(job, "-pe")):
             raise OptionError(
@@ -61,7 +63,7 @@ class Sge(QueueSystem):
             )
         job.nodes = nodes
 
-    def _multiplier(self, job: Any, resource: str) -> int:
+    def _multiplier(self, job: Job, resource: str) -> int:
         """By which Grid Engine multiplies a request for that, on each node."""
         found = re.findall(r"^#\$.*\s-pe\s+\S+\s+(\S+)", job.job_header, re.MULTILINE)
         if not found or found[-1] == "1":
@@ -77,13 +79,13 @@ class Sge(QueueSystem):
             )
         return max(1, int(found[-1]) // int(job.nodes))
 
-    def gpus_in(self, job: Any) -> list[GpuRequest]:
+    def gpus_in(self, job: Job) -> list[GpuRequest]:
         resources = ",".join(self.values_of(job, "-l"))
         model = re.search(r"(?<![^,])gpu_type=([^,]+)", resources)
         totals = (float(n) * self._multiplier(job, name) for name, n in _GPUS.findall(resources))
         return [GpuRequest(round(total), model[1] if model else None) for total in totals]
 
-    def ask_for_gpus(self, job: Any, request: GpuRequest) -> None:
+    def ask_for_gpus(self, job: Job, request: GpuRequest) -> None:
         gpus, slots = request.number or 0, self._multiplier(job, "gpu")
         if gpus % slots and not self._counting["gpu"].has_fractions:
             raise OptionError(
@@ -94,18 +96,18 @@ class Sge(QueueSystem):
         # Rounded down, or the slots together would ask for a little more than there is.
         self.add_directive(job, f"-l gpu={gpus * 10**5 // slots / 10**5:g}{model}")
 
-    def walltime_of(self, job: Any) -> float | None:
+    def walltime_of(self, job: Job) -> float | None:
         found = re.findall(r"\bh_rt=([\d:]+)", ",".join(self.values_of(job, "-l")))
         return seconds_in(found[-1], (3600, 60, 1)) if found else None
 
-    async def own_jobs(self, job: Any) -> dict[str, str]:
+    async def own_jobs(self, job: Job) -> dict[str, str]:
         if not (ids := _rows((await commands.run(["qstat"])).checked())):
             return {}
         details = (await commands.run(["qstat", "-j", ",".join(ids)])).output
         entries = re.split(r"^job_number:", details, flags=re.MULTILINE)[1:]
         return {text.split()[0]: text for text in entries}
 
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
+    async def survey(self, job: Job, ids: Sequence[str]) -> dict[str, GroupStatus]:
         rows = _rows((await commands.run(["qstat"])).checked())
         seen = {id: _status(rows.get(id), id) for id in ids}
         if UNLISTED in seen.values():
@@ -118,7 +120,7 @@ class Sge(QueueSystem):
                 seen.update(dict.fromkeys(waiting, GroupStatus("queued", why[1])))
         return seen
 
-    async def logs_of(self, job: Any) -> list[Path]:
+    async def logs_of(self, job: Job) -> list[Path]:
         return [log_folder(job) / f"{job.job_name}.{stream}{job.job_id}" for stream in "eo"]
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from dask_jobqueue.core import Job
+
 from dask_rig.errors import OptionError
 from dask_rig.jobqueue import commands
 from dask_rig.jobqueue.queues.base import UNLISTED, GpuRequest, QueueSystem, is_skipped, seconds_in
@@ -44,7 +46,7 @@ class Slurm(QueueSystem):
     def changes_to(self, setting: Callable[[str], Any]) -> dict[str, Any]:
         return {"job_mem": "0"} if setting("memory") == 0 and setting("job_mem") is None else {}
 
-    def nodes_in(self, job: Any) -> int | None:
+    def nodes_in(self, job: Job) -> int | None:
         for value in list(self.values_of(job, "-N", "--nodes"))[-1:]:
             if found := re.fullmatch(r"([1-9]\d*)(-\1)?", value):
                 return int(found[1])
@@ -55,7 +57,7 @@ class Slurm(QueueSystem):
         tasks, each = self.count_of(job, "-n", "--ntasks"), self.count_of(job, "--ntasks-per-node")
         return -(-tasks // each) if tasks and each and tasks > each else None
 
-    def ask_for_nodes(self, job: Any, nodes: int) -> None:
+    def ask_for_nodes(self, job: Job, nodes: int) -> None:
         if nodes > 1:
             self.drop_directive(job, "-n 1")
             if not any(self.values_of(job, *_TASKS)):
@@ -68,21 +70,21 @@ class Slurm(QueueSystem):
         if not any(self.values_of(job, *settling)):
             self.add_directive(job, f"-N {nodes}")
 
-    def node_launcher(self, job: Any, given: str | None) -> str:
+    def node_launcher(self, job: Job, given: str | None) -> str:
         srun = _SRUN.format(nodes=self.nodes_in(job) or "$SLURM_JOB_NUM_NODES")
         if any(self.values_of(job, "--gpus-per-task")):
             srun += f" --gpus-per-node={self.gpus_in(job)[-1].number}"
         # Out of reach of the job's SIGTERM, on which srun kills its tasks.
         return f"setsid {given or srun}"
 
-    def warnings_in(self, job: Any) -> list[str]:
+    def warnings_in(self, job: Job) -> list[str]:
         asked = [re.sub(r"^\w*:|@.*", "", value) for value in self.values_of(job, "--signal")]
         return [*asked, "USR2"] if self.nodes_in(job) != 1 else asked
 
     def quote(self, value: str) -> str:
         return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
-    def finish_script(self, job: Any, command: str) -> None:
+    def finish_script(self, job: Job, command: str) -> None:
         if job.log_directory:
             # A percent sign begins a field in the name of a log.
             folder = str(job.log_directory)
@@ -94,7 +96,7 @@ class Slurm(QueueSystem):
                 raise OptionError(f"the job's directives have {' and '.join(found)}; keep only one")
         super().finish_script(job, command)
 
-    def gpus_in(self, job: Any) -> list[GpuRequest]:
+    def gpus_in(self, job: Job) -> list[GpuRequest]:
         lists = [
             [item[4:] for item in value.replace("gres/", "").split(",") if re.match(r"gpu\b", item)]
             for value in self.values_of(job, "--gres")
@@ -110,29 +112,29 @@ class Slurm(QueueSystem):
             requests.append(GpuRequest(_per_node(number or 0, nodes), model))
         return requests + [GpuRequest(None) for _ in self.values_of(job, "--gpus-per-socket")]
 
-    def ask_for_gpus(self, job: Any, request: GpuRequest) -> None:
+    def ask_for_gpus(self, job: Job, request: GpuRequest) -> None:
         # A second --gres would replace the first, so it repeats what that asked for.
         others = list(self.values_of(job, "--gres"))[-1:]
         own = ":".join(map(str, filter(None, ["gpu", request.model, request.number])))
         if not is_skipped(job, f"--gres={own}"):
             self.add_directive(job, f"--gres={','.join([*others, own])}")
 
-    def walltime_of(self, job: Any) -> float | None:
+    def walltime_of(self, job: Job) -> float | None:
         """Known better from squeue, which sees defaults and extensions too."""
         return None
 
-    def _cluster_flags(self, job: Any) -> list[str]:
+    def _cluster_flags(self, job: Job) -> list[str]:
         return [f"--clusters={name}" for name in self.values_of(job, "-M", "--clusters")][-1:]
 
-    def cancel_command(self, job: Any) -> list[str]:
+    def cancel_command(self, job: Job) -> list[str]:
         return [*super().cancel_command(job), *self._cluster_flags(job)]
 
-    async def own_jobs(self, job: Any) -> dict[str, str]:
+    async def own_jobs(self, job: Job) -> dict[str, str]:
         flags = ["--noheader", "--all", f"--user={os.getuid()}", "--format=%i %o"]
         answer = await commands.run(["squeue", *flags, *self._cluster_flags(job)])
         return commands.by_first_word(answer.checked())
 
-    async def survey(self, job: Any, ids: Sequence[str]) -> dict[str, GroupStatus]:
+    async def survey(self, job: Job, ids: Sequence[str]) -> dict[str, GroupStatus]:
         flags = ["--noheader", "--all", "--states=all", "--format=%i|%T|%L|%S|%e|%P|%r"]
         # squeue fails for a lone id that it has forgotten, but not for a list.
         jobs = f"--jobs={','.join([*ids, ids[0]])}"
@@ -144,7 +146,7 @@ class Slurm(QueueSystem):
         rows = [line.split("|", 6) for line in listing.splitlines() if line.count("|") >= 6]
         return dict.fromkeys(ids, UNLISTED) | {id: _status(*rest) for id, *rest in rows}
 
-    async def logs_of(self, job: Any) -> list[Path]:
+    async def logs_of(self, job: Job) -> list[Path]:
         shown = await commands.run(
             ["scontrol", *self._cluster_flags(job), "show", "job", job.job_id]
         )
