@@ -257,7 +257,8 @@ class Options:
     )
     shuffle_in_memory: bool = option(
         values.boolean,
-        "Keep the shards of P2P shuffles and rechunks in memory until it runs short.",
+        "Keep the shards of P2P shuffles and rechunks in host memory that no worker's limit "
+        "covers.",
         default=True,
         per_worker=True,
     )
