@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import contextlib
+import dataclasses
 import functools
 import os
 import socket
@@ -19,11 +20,11 @@ from dask_rig._upstream import distributed as upstream
 from dask_rig.background import Background
 from dask_rig.gang import rank as rank_module
 from dask_rig.gang.messages import Exit, Master, RankSetup, Result
-from dask_rig.machine import amd_masks
+from dask_rig.machine import amd_masks, nvidia
 from dask_rig.process import child
 from dask_rig.process.channel import Channel
 from dask_rig.process.inheritance import Inheritance
-from dask_rig.process.messages import Ended, Keep, Kill, Limit, Start
+from dask_rig.process.messages import Ended, Keep, Kill, Limit, Linger, Start
 from dask_rig.process.shared_page import new_page_file
 from dask_rig.process.trees import describe_exit
 from dask_rig.store import Store
@@ -32,6 +33,8 @@ from dask_rig.worker.current import here
 # A rank is ended at this much of its worker's limit, before the worker would be.
 _MEMORY_FRACTION = 0.9
 _EXIT_SECONDS = 1.5
+# For the programs that a successful rank leaves running. Most are helpers that end with it.
+LINGER_SECONDS = 5.0
 _SHARERS_CAPS = ("CUPY_GPU_MEMORY_LIMIT", "XLA_CLIENT_MEM_FRACTION")
 
 
@@ -49,6 +52,7 @@ def install_agent(dask_worker: Worker) -> None:
 
 async def _serve(worker: Worker, comm: Any) -> None:
     ranks: list[_RankProcess] = []
+    has_succeeded = False
     with upstream.withholding(worker, "GPU") as is_free:
         instruction = asyncio.ensure_future(comm.read())
         try:
@@ -69,16 +73,25 @@ async def _serve(worker: Worker, comm: Any) -> None:
                     for process in ranks:
                         process.channel.send(Master(message["host"], message["port"]))
                 message = await comm.read()
+            has_succeeded = message["has_succeeded"]
         finally:
             instruction.cancel()
             worker.metrics["rig_gang"] = lambda _: None
-            await asyncio.gather(*(process.stop() for process in ranks))
+            await asyncio.gather(*(process.stop(has_succeeded) for process in ranks))
 
 
 def _show_in_heartbeats(worker: Worker, start: dict[str, Any]) -> None:
     gang = {**start["gang"], "ranks": [order["rank"] for order in start["ranks"]]}
     began = time.monotonic()
     worker.metrics["rig_gang"] = lambda _: {**gang, "seconds": time.monotonic() - began}
+
+
+def _has_stale_indices(mask: str) -> bool:
+    """CUDA renumbers the devices after one that is lost, which the planner may not have seen."""
+    if not mask[:1].isdigit():
+        return False
+    earlier = range(max(map(int, mask.split(","))))
+    return any(nvidia.is_lost(dataclasses.replace(here().gpus[0], index=n)) for n in earlier)
 
 
 class _RankProcess:
@@ -92,6 +105,7 @@ class _RankProcess:
         self._following: asyncio.Future[None] | None = None
 
     async def start(self) -> None:
+        environ = await asyncio.to_thread(self._environ)
         pairs = [socket.socketpair() for _ in ("keeper", "rank", "stdout", "stderr")]
         theirs = [pair[1].fileno() for pair in pairs]
         page_file = new_page_file(uuid.uuid4().hex)
@@ -102,7 +116,6 @@ class _RankProcess:
             for _, far_end in pairs:
                 far_end.close()
         self._keeper, self.channel = [await Channel(pair[0]).on_loop() for pair in pairs[:2]]
-        environ = self._environ()
         title = f"{here().name}, rank {self._order['rank']}"
         self._keeper.send(Keep(title, environ, "rank"))
         self._keeper.send(Limit(self._memory_limit()))
@@ -128,13 +141,15 @@ class _RankProcess:
                 # They would go by the host's name, which may not be Dask's network.
                 # To NCCL a bare name is a prefix, so eth1 would also mean eth10.
                 defaults.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=f"={name}")
-        has_whole_card = slot.sharers > 1 and not self._order["is_sharing"]
-        dropped = list(_SHARERS_CAPS if has_whole_card else ())
+        has_whole_gpu = slot.sharers > 1 and not self._order["is_sharing"]
+        dropped = list(_SHARERS_CAPS if has_whole_gpu else ())
         if slot.vendor == "amd":
             dropped += amd_masks.UPPER_LAYERS  # They would hide part of the rank's longer list.
         inherited = {name: value for name, value in os.environ.items() if name not in dropped}
         error_file = os.path.join(self._worker.local_directory, f"rank-{self._order['rank']}.json")
         own = {**self._order["environ"], "TORCHELASTIC_ERROR_FILE": error_file}
+        if _has_stale_indices(own.get("CUDA_VISIBLE_DEVICES", "")):
+            own["CUDA_VISIBLE_DEVICES"] = self._order["uuid_mask"]
         return {**defaults, **inherited, **own}
 
     def _memory_limit(self) -> int | None:
@@ -145,13 +160,15 @@ class _RankProcess:
         left = limit * _MEMORY_FRACTION - used
         return max(1, int(left / self._count))
 
-    async def stop(self) -> None:
+    async def stop(self, has_succeeded: bool) -> None:
         """One that has its result may exit in good order first."""
         if self._following is None:
             return
         if self._has_reported:
+            linger = LINGER_SECONDS if has_succeeded else 0
+            self._keeper.send(Linger(linger))
             self.channel.send(Exit())
-            await asyncio.wait([self._following], timeout=_EXIT_SECONDS)
+            await asyncio.wait([self._following], timeout=_EXIT_SECONDS + linger)
         self._has_reported = True
         self._keeper.send(Kill())
         await asyncio.wait([self._following], timeout=_EXIT_SECONDS)
@@ -175,8 +192,10 @@ class _RankProcess:
                 if isinstance(message, Ended):
                     report = message
                     break
-            # Its last words come first, but a death must not wait behind a flood of them.
+            # Its last messages come first, but a death must not wait behind a flood of them.
             await asyncio.wait([relays], timeout=0.1)
+            if report.outlasted:
+                await self._send("outlasted", names=report.outlasted)
             if not self._has_reported:
                 code = -9 if report.code is None else report.code
                 what = describe_exit(code)

@@ -4,11 +4,13 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import inspect
 import os
 import pickle
 import sys
 import threading
 import uuid
+import warnings
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any, Never
@@ -16,14 +18,17 @@ from typing import Any, Never
 import cloudpickle
 from dask.utils import funcname
 from distributed import Client, Future
-from distributed.comm.core import CommClosedError
+from distributed.comm.core import Comm, CommClosedError
 from distributed.protocol.serialize import deserialize_bytes
 
+from dask_rig import extension
+from dask_rig._upstream import patches
 from dask_rig.errors import (
     GangCancelledError,
     GangError,
     GangTimeoutError,
     OptionError,
+    RigWarning,
     UnknownOptionError,
     nearest,
     printable,
@@ -31,6 +36,8 @@ from dask_rig.errors import (
 from dask_rig.gang import partitions
 from dask_rig.gang.coordinator import WAITING_FOR_DATA, Coordinator
 from dask_rig.gang.display import LabelledOutput, progress_line
+from dask_rig.gang.messages import GangSpec
+from dask_rig.gang.queue import listed
 from dask_rig.gang.script import run_script
 from dask_rig.gang.sharding import SPLITS
 from dask_rig.options import values
@@ -39,7 +46,6 @@ from dask_rig.script import startup
 _ENDING_SECONDS = 10.0
 # Each has a connection from the client's pool of 512, and needs another now and then.
 _MOST_AT_SCHEDULER = 256
-_OPTIONS = "kwargs", "size", "data", "split", "workers", "whole_gpu", "retries", "timeout", "wait"
 _NOT_A_FUTURE = "a gang is not a Dask future; use gang.wait, gang.as_completed or gang.gather"
 
 
@@ -50,39 +56,30 @@ class Report(dict[str, Any]):
     attempt: int
 
 
-class _Door:
-    """Lets a client's gangs through to the scheduler, in the order that they were submitted."""
+class _Connections:
+    """Connects a client's gangs to the scheduler, in the order that they were submitted."""
 
     def __init__(self) -> None:
-        self._places = asyncio.Semaphore(_MOST_AT_SCHEDULER)
-        self._entering = asyncio.Lock()
+        self._available = asyncio.Semaphore(_MOST_AT_SCHEDULER)
+        self._connecting = asyncio.Lock()
 
     @contextlib.asynccontextmanager
-    async def connection(self, client: Any, request: dict[str, Any]) -> AsyncIterator[Any]:
-        async with self._places, contextlib.AsyncExitStack() as stack:
-            async with self._entering:
-                await client.register_plugin(Coordinator())
+    async def open(self, client: Any, spec: GangSpec) -> AsyncIterator[Comm]:
+        async with self._available, contextlib.AsyncExitStack() as stack:
+            async with self._connecting:
+                await extension.ensure_installed(client.scheduler, Coordinator)
                 # From the client's pool, so that closing the client ends the gang.
                 comm = await client.rpc.connect(client.scheduler.address)
                 stack.callback(client.rpc.reuse, client.scheduler.address, comm)
                 stack.callback(comm.abort)
-                await comm.write({"op": "rig_gang", "request": request})
+                await comm.write({"op": "rig_gang", "spec": spec._asdict()})
             yield comm
 
 
-_doors: "weakref.WeakKeyDictionary[Client, _Door]" = weakref.WeakKeyDictionary()
+_connections: "weakref.WeakKeyDictionary[Client, _Connections]" = weakref.WeakKeyDictionary()
 
 
-def _door_of(client: Client) -> _Door:
-    if client not in _doors:
-        _refuse_gangs_in_gather(client)
-    return _doors.setdefault(client, _Door())
-
-
-def _refuse_gangs_in_gather(client: Client) -> None:
-    """It plans back whatever is not a future, at once, and gives that no way to object."""
-    gather: Callable[..., Any] = client.gather
-
+def _refusing_gangs(gather: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(gather)
     def checked(futures: Any, *args: Any, **kwargs: Any) -> Any:
         members = futures.values() if isinstance(futures, dict) else futures
@@ -91,34 +88,33 @@ def _refuse_gangs_in_gather(client: Client) -> None:
             raise TypeError(_NOT_A_FUTURE)
         return gather(futures, *args, **kwargs)
 
-    vars(client)["gather"] = checked
+    return checked
 
 
-class Gang:
-    """A gang that is waiting, running or over."""
+class Gang(concurrent.futures.Future[list[Any]]):
+    """A gang that is waiting, running or over, as a future of its ranks' results."""
 
     def __init__(
-        self,
-        client: Client,
-        request: dict[str, Any],
-        data: partitions.Data | None,
-        timeout: float | None,
+        self, client: Client, spec: GangSpec, data: partitions.Data | None, timeout: float | None
     ) -> None:
+        super().__init__()
         #: "waiting", "running", then "finished", "failed" or "cancelled".
         self.status = "waiting"
-        self.size: int | None = request["size"]
-        #: Why it waits, while it does.
+        self.size = spec.size
+        #: What it waits for, to start or to exit.
         self.reason: str | None = None
-        self._door = _door_of(client)
+        #: Whether `result` must be awaited.
+        self.asynchronous = bool(client.asynchronous)
+        if client not in _connections:
+            patches.apply(patches.GATHER_REFUSES_GANGS, client, gather=_refusing_gangs)
+            _connections.setdefault(client, _Connections())
         self._client: Any = client
         self._reports: list[Report] = []
         self._news = threading.Condition()
-        self._cancelled = asyncio.Event()
+        self._cancel_wanted = asyncio.Event()
         self._loop = client.loop.asyncio_loop  # type: ignore[union-attr]
-        self._outcome = asyncio.run_coroutine_threadsafe(
-            self._run(request, data, timeout), self._loop
-        )
-        self._outcome.add_done_callback(lambda _: self._announce())
+        self._task = asyncio.run_coroutine_threadsafe(self._run(spec, data, timeout), self._loop)
+        self._task.add_done_callback(self._settle)
 
     def __repr__(self) -> str:
         return f"<Gang: {self.status}, size {self.size}, {len(self._reports)} reports>"
@@ -131,24 +127,26 @@ class Gang:
         """`distributed.wait` asks this of whatever is not a future, and would then return."""
         raise TypeError(_NOT_A_FUTURE)
 
-    def done(self) -> bool:
-        return self._outcome.done()
+    def running(self) -> bool:
+        return self.status == "running"
+
+    def cancelled(self) -> bool:
+        return self.status == "cancelled"
 
     def result(self, timeout: float | None = None) -> Any:
         """One result per rank. Running out of `timeout` here leaves the gang running."""
-        if self._client.asynchronous:
-            return asyncio.wait_for(asyncio.shield(asyncio.wrap_future(self._outcome)), timeout)
-        try:
-            return self._outcome.result(timeout)
-        except concurrent.futures.CancelledError:
-            raise GangCancelledError("the gang ended because its client closed") from None
+        if self.asynchronous:
+            return asyncio.wait_for(asyncio.shield(asyncio.wrap_future(self._task)), timeout)
+        return super().result(timeout)
 
-    def cancel(self) -> None:
-        """End every rank. With a blocking client, this returns once they are gone."""
-        if not self.done():
-            self._loop.call_soon_threadsafe(self._cancelled.set)
-            if not self._client.asynchronous:
-                concurrent.futures.wait([self._outcome], _ENDING_SECONDS)
+    def cancel(self) -> bool:
+        """End every rank, even if they run. With a blocking client, wait until they are gone."""
+        if self.done():
+            return self.cancelled()
+        self._loop.call_soon_threadsafe(self._cancel_wanted.set)
+        if not self._client.asynchronous:
+            concurrent.futures.wait([self], _ENDING_SECONDS)
+        return self.cancelled() or not self.done()
 
     def reports(self, wait: bool = True) -> Iterator[Report]:
         """Every report so far, then each new one until the gang ends, if `wait`."""
@@ -165,16 +163,26 @@ class Gang:
             seen += len(fresh)
             yield from fresh
 
+    def _settle(self, task: "concurrent.futures.Future[list[Any]]") -> None:
+        if task.cancelled():
+            self.status = "cancelled"
+            self.set_exception(GangCancelledError("the gang ended because its client closed"))
+        elif (error := task.exception()) is not None:
+            self.set_exception(error)
+        else:
+            self.set_result(task.result())
+        self._announce()
+
     def _announce(self) -> None:
         with self._news:
             self._news.notify_all()
 
     async def _run(
-        self, request: dict[str, Any], data: partitions.Data | None, timeout: float | None
+        self, spec: GangSpec, data: partitions.Data | None, timeout: float | None
     ) -> list[Any]:
-        self._comm: Any = None
-        following = asyncio.ensure_future(self._follow(request, data))
-        cancelled = asyncio.ensure_future(self._cancelled.wait())
+        self._comm: Comm | None = None
+        following = asyncio.ensure_future(self._follow(spec, data))
+        cancelled = asyncio.ensure_future(self._cancel_wanted.wait())
         try:
             await asyncio.wait(
                 [following, cancelled], timeout=timeout, return_when="FIRST_COMPLETED"
@@ -183,7 +191,7 @@ class Gang:
                 self.status = "failed" if following.exception() else "finished"
                 return following.result()
             was = self.status
-            why = f", since {self.reason}" if was == "waiting" and self.reason else ""
+            why = f", since {self.reason}" if self.reason else ""
             if self._comm is not None:
                 with contextlib.suppress(OSError):
                     await self._comm.write({"op": "cancel"})
@@ -201,10 +209,10 @@ class Gang:
             cancelled.cancel()
             await asyncio.gather(following, return_exceptions=True)
 
-    async def _follow(self, request: dict[str, Any], data: partitions.Data | None) -> list[Any]:
+    async def _follow(self, spec: GangSpec, data: partitions.Data | None) -> list[Any]:
         output = LabelledOutput()
         try:
-            async with self._door.connection(self._client, request) as comm:
+            async with _connections[self._client].open(self._client, spec) as comm:
                 message = await self._converse(comm, data, output)
         except CommClosedError as error:
             raise GangError("the gang ended because its client lost the scheduler") from error
@@ -215,7 +223,7 @@ class Gang:
         return await asyncio.to_thread(lambda: list(map(deserialize_bytes, message["results"])))
 
     async def _converse(
-        self, comm: Any, data: partitions.Data | None, output: LabelledOutput
+        self, comm: Comm, data: partitions.Data | None, output: LabelledOutput
     ) -> Any:
         """Returns the scheduler's last message."""
         if data is not None:
@@ -237,20 +245,18 @@ class Gang:
             self._announce()
         elif message["op"] == "started":
             self.status, self.size, self.reason = "running", message["size"], None
-        elif message["op"] == "waiting" and self.status == "waiting":
+        elif message["op"] == "waiting":
             self.reason = message["reason"]
+        elif message["op"] == "outlasted":
+            text = (
+                f"rank {message['rank']} left {listed(message['names'])} running, and that has "
+                "been killed; wait for a subprocess whose work matters, and end any other"
+            )
+            warnings.warn(printable(text), RigWarning, stacklevel=1)
         elif message["op"] == "retrying":
             self.status = "waiting"
             output.flush()
             print(f"{printable(message['message'])}; starting the gang again", file=sys.stderr)
-
-
-def outcome_of(gang: Gang) -> "concurrent.futures.Future[list[Any]]":
-    return gang._outcome  # noqa: SLF001
-
-
-def is_asynchronous(gang: Gang) -> bool:
-    return bool(gang._client.asynchronous)  # noqa: SLF001
 
 
 def _error_from(message: Mapping[str, Any]) -> GangError:
@@ -287,6 +293,7 @@ def submit(
     retries: int = 0,
     timeout: float | str | None = None,
     wait: float | str = "60s",
+    exit_timeout: float | str | None = "30m",
     **others: Never,
 ) -> Gang:
     """Start `fn(*args, **kwargs)` in `size` ranks, and return a handle at once.
@@ -296,10 +303,11 @@ def submit(
     unless `whole_gpu`. `data` is split into a shard per rank: by "rows", nearest first;
     "ordered", the same in every run; or in whole "partitions". After a failure the whole gang
     starts again, up to `retries` times. `timeout` limits it all; `wait` limits the wait for a
-    cluster that is too small.
+    cluster that is too small; `exit_timeout`, the wait for threads, child processes and exit
+    handlers once every rank has returned.
     """
     for name in others:
-        close = nearest(name, _OPTIONS, cutoff=0.8)
+        close = nearest(name, inspect.signature(submit).parameters, cutoff=0.8)
         raise UnknownOptionError(
             f"a gang has no option {name!r}; to pass it to the function, write "
             f"kwargs={{{name!r}: ...}}" + f", or did you mean {close!r}?" * bool(close)
@@ -312,24 +320,28 @@ def submit(
         raise OptionError(f"the function or its arguments cannot be pickled: {error}") from error
     if any(isinstance(value, Future) for value in (*args, *(kwargs or {}).values())):
         raise OptionError("ranks cannot take futures as arguments; pass them as data=[...]")
-    request: dict[str, Any] = {
-        "id": uuid.uuid4().hex,
-        "name": _name_of(fn, args),
-        "call": call,
-        "is_script": fn is run_script,
-        "size": values.checked("size", values.whole_number(1, 10**6), size),
-        "split": values.checked("split", values.one_of(*SPLITS), split) or "rows",
-        "workers": values.checked("workers", _worker_names, workers),
-        "retries": values.checked("retries", values.whole_number(0, 10**6), retries) or 0,
-        "wait": values.checked("wait", values.duration, wait) or 0,
-    }
+    size = values.checked("size", values.whole_number(1, 10**6), size)
+    spec = GangSpec(
+        id=uuid.uuid4().hex,
+        name=_name_of(fn, args),
+        call=call,
+        is_script=fn is run_script,
+        layout=None,
+        size=size,
+        is_sharing=not values.checked("whole_gpu", values.boolean, whole_gpu) and size == 1,
+        split=values.checked("split", values.one_of(*SPLITS), split) or "rows",
+        workers=values.checked("workers", _worker_names, workers),
+        retries=values.checked("retries", values.whole_number(0, 10**6), retries) or 0,
+        wait=values.checked("wait", values.duration, wait) or 0,
+        exit_timeout=values.checked("exit_timeout", values.duration, exit_timeout),
+    )
     seconds = values.checked("timeout", values.duration, timeout)
-    is_whole = values.checked("whole_gpu", values.boolean, whole_gpu)
-    request["is_sharing"] = request["size"] == 1 and not is_whole
-    enough = request["size"] or client.scheduler_info().get("n_workers")
-    computing = None if data is None else partitions.start_computing(client, data, enough)
-    request["layout"] = computing and cloudpickle.dumps(computing.layout)
-    return Gang(client, request, computing, seconds)
+    if data is None:
+        return Gang(client, spec, None, seconds)
+    enough = size or client.scheduler_info().get("n_workers")
+    computing = partitions.start_computing(client, data, enough)
+    spec = spec._replace(layout=cloudpickle.dumps(computing.layout))
+    return Gang(client, spec, computing, seconds)
 
 
 def run(client: Client, fn: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -339,8 +351,8 @@ def run(client: Client, fn: Callable[..., Any], *args: Any, **options: Any) -> A
         return _await_result(gang)
     try:
         with progress_line() as show:
-            outcome, reports = gang._outcome, gang._reports  # noqa: SLF001
-            while not concurrent.futures.wait([outcome], 0.2).done:
+            reports = gang._reports  # noqa: SLF001
+            while not concurrent.futures.wait([gang], 0.2).done:
                 why = f" ({gang.reason})" if gang.reason else ""
                 show(gang.status + why, gang.size, reports[-1] if reports else {})
         return gang.result()

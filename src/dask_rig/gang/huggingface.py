@@ -29,6 +29,7 @@ class ShardMixin(LoaderHook):
     """Put it before any subclass of `transformers.Trainer`, and that takes shards as datasets."""
 
     args: Any
+    accelerator: Any
 
     def takes(self, dataset: Any) -> bool:
         return isinstance(dataset, Shard)
@@ -41,6 +42,12 @@ class ShardMixin(LoaderHook):
             raise GangError(
                 f"this Trainer sees {args.world_size} of the gang's {me.size} ranks, so each would "
                 "train alone on its shard; without GPUs, give TrainingArguments use_cpu=True"
+            )
+        layout = getattr(self.accelerator, "parallelism_config", None)
+        if getattr(layout, "non_data_parallel_size", 1) > 1:
+            raise GangError(
+                "with tensor, context or sequence parallelism several ranks need the same batch, "
+                "and each shard has rows of its own; give this Trainer an ordinary dataset"
             )
         batches = dataset.loader(
             batch_size,

@@ -1,6 +1,6 @@
 """A shard as a torch DataLoader.
 
-The sampler yields the batches themselves, and the dataset plans them on. So partitions are
+The sampler yields the batches themselves, and the dataset passes them through. So partitions are
 fetched once, by the rank, and order and length are the same with any number of loader workers.
 """
 
@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from torch.utils.data import DataLoader, DistributedSampler
 
 from dask_rig.errors import OptionError
 from dask_rig.gang.epochs import Epochs
 from dask_rig.rows import is_xarray, library_of
+
+_NUMBERS = (int, float, complex, numpy.number, numpy.bool_)
 
 
 @dataclass
@@ -137,26 +139,63 @@ def as_array(column: Any) -> Any:
         return column.data
     if library_of(column) == "cudf":
         return column.values
+    if library_of(column) == "pyarrow":
+        return numpy.asarray(column)
     return column.to_numpy() if hasattr(column, "to_numpy") else column
 
 
 def as_tensors(batch: Any) -> Any:
-    """Numbers become tensors. Text, and rows of unlike lengths, become lists."""
+    """Numbers become tensors, with rows first. Text, and rows of unlike lengths, become lists."""
     if isinstance(batch, tuple):
         return tuple(map(as_tensors, batch))
     if (columns := named_columns(batch)) is not None:
         return {name: as_tensors(column) for name, column in columns.items()}
     if isinstance(batch, list):
-        with contextlib.suppress(TypeError, RuntimeError):
-            return default_collate(batch)
-        return batch
+        return _collate(batch)
     array = as_array(batch)
     if not isinstance(array, numpy.ndarray):
         return torch.as_tensor(array) if hasattr(array, "__cuda_array_interface__") else array
-    if array.dtype == object and isinstance(array.flat[0], list | numpy.ndarray):
-        with contextlib.suppress(ValueError):
-            array = numpy.array(array.tolist())
     if array.dtype.kind not in "biufc":
-        return list(array)
+        return _collate(list(array)) if array.dtype == object else list(array)
     # A copy: a view would be read-only, or take its whole partition to a loader's queue.
     return torch.from_numpy(numpy.array(array, array.dtype.newbyteorder("="), order="C"))
+
+
+def _collate(rows: list[Any]) -> Any:
+    """Not torch's `default_collate`, which turns lists of tokens into a list of positions."""
+    if all(isinstance(row, Mapping) for row in rows):
+        names = dict.fromkeys(name for row in rows for name in row)
+        return {name: _collate([row.get(name) for row in rows]) for name in names}
+    if not all(map(_is_record, rows)):
+        return _stacked(rows)
+    if len(set(map(len, rows))) > 1:
+        return rows
+    fields = [_collate(list(field)) for field in zip(*rows, strict=True)]
+    return rows[0]._make(fields) if hasattr(rows[0], "_make") else fields
+
+
+def _is_record(row: Any) -> bool:
+    """A tuple has fields. So has a list of unlike things, such as `[image, label]`."""
+    if not isinstance(row, list):
+        return isinstance(row, tuple)
+    kinds = set(map(type, row)) - {type(None)}
+    return len({"number" if issubclass(kind, _NUMBERS) else kind for kind in kinds}) > 1
+
+
+def _stacked(rows: list[Any]) -> Any:
+    """One tensor if they are numbers, nested to one shape. Otherwise the list."""
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if isinstance(rows[0], torch.Tensor) or hasattr(rows[0], "__cuda_array_interface__"):
+            return torch.stack(list(map(torch.as_tensor, rows)))
+        is_nested = isinstance(rows[0], (list, numpy.ndarray, *_NUMBERS))
+        if is_nested and (array := numpy.array(_nested_lists(rows))).dtype.kind in "biufc":
+            return as_tensors(array)
+    return rows
+
+
+def _nested_lists(value: Any) -> Any:
+    """Arrow gives a list of lists as an array of objects, which NumPy does not look into."""
+    is_list = isinstance(value, list) or (type(value) is numpy.ndarray and value.dtype == object)
+    if is_list and len(value) and not isinstance(value[0], _NUMBERS):
+        return list(map(_nested_lists, value))
+    return value

@@ -1,6 +1,26 @@
-"""What a rank and its worker say to each other. The worker relays the rank's by their names."""
+"""What the processes of a gang say to each other. A worker relays its rank's by their names."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from distributed import Security
+
+
+class GangSpec(NamedTuple):
+    """From the client to the scheduler: the arguments of `gang.submit`, checked."""
+
+    id: str
+    name: str
+    call: bytes
+    is_script: bool
+    layout: bytes | None
+    size: int | None
+    is_sharing: bool
+    split: str
+    workers: Sequence[str] | None
+    retries: int
+    wait: float
+    exit_timeout: float | None
 
 
 class RankSetup(NamedTuple):
@@ -17,7 +37,7 @@ class RankSetup(NamedTuple):
     is_sharing: bool
     host: str
     #: Its address, and the keys for it.
-    scheduler: tuple[str, Any]
+    scheduler: tuple[str, Security]
 
 
 class Master(NamedTuple):
@@ -31,7 +51,24 @@ class Report(NamedTuple):
     values: bytes
 
 
+class DatasetSplit(NamedTuple):
+    """A library is splitting a dataset among the ranks, so they must all have the same one."""
+
+    #: How many it has split before in this rank.
+    number: int
+    library: str
+    fingerprint: str
+
+
+class Exiting(NamedTuple):
+    """The function has returned, and the rank waits for what that left running."""
+
+    unfinished: str
+
+
 class Result(NamedTuple):
+    """Sent once nothing is left to wait for."""
+
     value: bytes
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from distributed import Client, Future, futures_of
 
 from dask_rig import rows
+from dask_rig._upstream import row_order
 from dask_rig.errors import OptionError
 from dask_rig.gang.sharding import CollectionInfo
 
@@ -19,42 +20,49 @@ class Data(NamedTuple):
     layout: Any
     #: Each collection's partitions. They stay on the workers for as long as this is held.
     futures: list[list[Any]]
+    #: For each collection, as in `CollectionInfo`.
+    orders: list[str | None]
 
 
 def start_computing(client: Client, data: Any, ranks: int | None) -> Data:
     collections: list[Any] = []
 
     def layout_of(part: Any) -> Any:
-        if _is_futures(part) or rows.is_xarray(part):
-            collections.append(part)
-        elif isinstance(part, tuple) and part:
+        if isinstance(part, tuple) and part and not _is_futures(part):
             return tuple(map(layout_of, part))
-        elif isinstance(part, Mapping) and part:
+        if isinstance(part, Mapping) and part and not rows.is_xarray(part):
             return {name: layout_of(member) for name, member in part.items()}
-        else:
-            collections.append(_split_by_rows(part, ranks))
+        is_ready = _is_futures(part) or rows.is_xarray(part)
+        collections.append(part if is_ready else _split_by_rows(part, ranks))
         return len(collections) - 1
 
     layout = layout_of(data)
+    orders = [None if _is_futures(each) else row_order.order_token(each) for each in collections]
     futures = {n: list(each) for n, each in enumerate(collections) if _is_futures(each)}
     for number, collection in enumerate(collections):
         if rows.is_xarray(collection):
             futures[number] = _xarray_partitions(client, collection, ranks)
     lazy = {n: each for n, each in enumerate(collections) if n not in futures}
+    frames = {n: each for n, each in lazy.items() if hasattr(each, "expr")}
+    others = {n: each for n, each in lazy.items() if n not in frames}
+    if len(frames) > 1:
+        aligned = row_order.share_reorderings(list(frames.values()), client.persist)
+        frames = dict(zip(frames, aligned, strict=True))
     # Together, so that what they share is computed once. Dask cannot mix these two kinds.
-    for is_frame in (True, False):
-        kind = {n: each for n, each in lazy.items() if hasattr(each, "expr") == is_frame}
+    for kind in (frames, others):
         futures.update(zip(kind, _persist(client, list(kind.values())), strict=True))
-    return Data(layout, [futures[number] for number in range(len(collections))])
+    return Data(layout, [futures[number] for number in range(len(collections))], orders)
 
 
 async def measure(client: Client, data: Data) -> list[CollectionInfo]:
     """Once the partitions are computed. Raises what any of them raised."""
     sources = []
-    for futures in data.futures:
+    for futures, order in zip(data.futures, data.orders, strict=True):
         counts, can_cut = zip(*await client.gather(client.map(_measure, futures)), strict=True)
         keys = [future.key for future in futures]
-        sources.append(CollectionInfo(keys, None if None in counts else counts, all(can_cut)))
+        sources.append(
+            CollectionInfo(keys, None if None in counts else counts, all(can_cut), order)
+        )
     return sources
 
 

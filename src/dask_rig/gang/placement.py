@@ -20,8 +20,9 @@ class RankSlot:
     uuid: str | None = None
     #: Whether a worker's context shuts other processes out of the GPU.
     is_locked: bool = False
-    #: How a mask names an AMD GPU, since not all have a UUID.
-    amd_index: int | None = None
+    #: How a mask names the GPU, where UUIDs are not needed. Not every AMD GPU has one.
+    index: int | None = None
+    is_amd: bool = False
 
 
 def slots_of(
@@ -34,22 +35,25 @@ def slots_of(
     Only the workers in `among` may run ranks. With `is_sharing`, each is a slot by itself.
     """
     among = workers if among is None else among
-    cards = defaultdict(list)
+    users_of = defaultdict(list)
     for address, worker in workers.items():
         for gpu in worker["gpus"]:
-            cards[worker["hostname"], gpu["uuid"]].append((address, gpu))
+            users_of[worker["hostname"], gpu["uuid"]].append((address, gpu))
     slots = {}
-    for (hostname, _), users in cards.items():
+    for (hostname, _), users in users_of.items():
         users.sort(key=lambda user: (user[0] not in among, workers[user[0]]["launcher"]))
         address, gpu = users[0]
         if address in among:
+            is_amd = gpu["vendor"] == "amd"
+            by_index = all(workers[at]["masks_by_index"] for at, _ in users)
             slot = RankSlot(
                 workers[address]["launcher"],
                 hostname,
                 tuple(at for at, _ in users),
-                gpu.get("mask_name", gpu["uuid"]),  # Older workers do not say.
+                gpu["mask_name"],
                 any(own["is_locked"] for _, own in users),
-                gpu["index"] if gpu.get("vendor") == "amd" else None,
+                gpu["index"] if is_amd or by_index else None,
+                is_amd,
             )
             slots[slot] = gpu
     in_order = sorted(slots, key=lambda slot: (slot.node, slots[slot]["index"]))
@@ -88,6 +92,11 @@ def choose(slots: Sequence[RankSlot], held: Collection[str], size: int) -> list[
     return chosen if len(chosen) == size else None
 
 
+def uuid_mask(slots: Sequence[RankSlot], own: RankSlot) -> str:
+    """The gang's GPUs on that slot's host, in a form that stays true if CUDA renumbers them."""
+    return ",".join(str(slot.uuid) for slot in slots if slot.node == own.node)
+
+
 def rank_environments(
     slots: Sequence[RankSlot], run_id: str, attempt: int, retries: int
 ) -> list[dict[str, str]]:
@@ -110,9 +119,13 @@ def rank_environments(
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
         # The same list for every rank of the host, so that LOCAL_RANK is its device.
-        if slot.amd_index is not None:
-            variables[amd_masks.ROCR] = ",".join(str(other.amd_index) for other in local)
+        indices = ",".join(str(other.index) for other in local)
+        if slot.is_amd:
+            variables[amd_masks.ROCR] = indices
         elif slot.uuid:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(other.uuid) for other in local)
+            # DeepSpeed and vLLM call int() on the entries.
+            by_index = all(other.index is not None for other in local)
+            variables["CUDA_VISIBLE_DEVICES"] = indices if by_index else uuid_mask(slots, slot)
+            variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         environments.append({name: str(value) for name, value in variables.items()})
     return environments

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dask_rig.errors import GangError, OptionError, RigWarning
-from dask_rig.gang import fetching
+from dask_rig.gang import double_split, fetching
 from dask_rig.gang.epochs import Epochs
 from dask_rig.gang.sharding import ShardPlan
 from dask_rig.options import values
 from dask_rig.rows import concat_rows, slice_rows
-from dask_rig.rows import count_rows as count_rows
 
 
 class Shard(Sequence[Any]):
@@ -34,6 +33,7 @@ class Shard(Sequence[Any]):
         )
 
     def __len__(self) -> int:
+        double_split.guard.note_read()  # Indexing, iteration and `concat` all come through here.
         return len(self._aligned()[0].partitions)
 
     def __bool__(self) -> bool:
@@ -90,6 +90,7 @@ class Shard(Sequence[Any]):
         partitions by `seed` and `epoch`, and mixes the rows of `mix` of them at a time.
         `prefetch` more are fetched meanwhile: by default as many as are in use.
         """
+        double_split.guard.note_read()
         epochs = self._epochs(size, shuffle, seed, mix, prefetch, even, drop_last)
         return epochs.batches(_whole("epoch", epoch, 0))
 
@@ -163,6 +164,12 @@ class Shard(Sequence[Any]):
             raise GangError(
                 f"these collections do not line up, with rows {totals}; if they are separate "
                 "sets, take each from shard.parts, and otherwise give them the same rows"
+            )
+        if len({plan.order for plan in plans} - {None}) > 1:
+            raise GangError(
+                "these collections do not line up, since Dask shuffled, sorted or joined the rows "
+                "of each separately; persist the dataframe before you take arrays from it, or give "
+                "data its columns as dataframes"
             )
         return plans
 

@@ -19,6 +19,8 @@ class CollectionInfo(NamedTuple):
     #: Of each partition, or None if they have no length.
     rows: Sequence[int] | None
     can_cut: bool
+    #: Differs between collections whose rows Dask shuffled apart. None if it did not shuffle them.
+    order: str | None = None
 
 
 class PartitionSlice(NamedTuple):
@@ -39,6 +41,8 @@ class ShardPlan(NamedTuple):
     rows: Sequence[int] | None
     #: Collections with the same number here are aligned, partition by partition.
     group: int
+    #: As in `CollectionInfo`.
+    order: str | None = None
 
 
 class TooLittleDataError(Exception):
@@ -85,7 +89,7 @@ def plan_shards(
             assigned = [[list(_pieces(source, edges, span, is_cut)) for span in s] for s in spans]
             rows = source.rows and [_rows_in(partitions) for partitions in assigned]
             for own, partitions in zip(plans, assigned, strict=True):
-                own[number] = ShardPlan(partitions, rows, group)
+                own[number] = ShardPlan(partitions, rows, group, source.order)
     return [[own[number] for number in range(len(sources))] for own in plans]
 
 

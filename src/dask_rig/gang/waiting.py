@@ -1,18 +1,23 @@
-"""Waiting for many gangs: the equals of Dask's `wait`, `as_completed` and `gather`."""
+"""Dask's `wait`, `as_completed` and `gather` for gangs, with a blocking or asynchronous client."""
 
 import asyncio
-import collections
-import concurrent.futures
+import contextlib
+import queue
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, FIRST_EXCEPTION, Future
+from typing import Any, NamedTuple, Self
 
 from dask_rig.errors import OptionError
-from dask_rig.gang.handle import Gang, is_asynchronous, outcome_of
+from dask_rig.gang.handle import Gang
 from dask_rig.options import values
 
-_POLL_SECONDS = 0.02
-_CONDITIONS = ("ALL_COMPLETED", "FIRST_COMPLETED", "FIRST_EXCEPTION")
+#: For each `return_when`, whether a gang's end is enough.
+_IS_ENOUGH: dict[str, Callable[[Gang], object]] = {
+    ALL_COMPLETED: lambda _: False,
+    FIRST_COMPLETED: lambda _: True,
+    FIRST_EXCEPTION: Gang.exception,
+}
 
 
 class DoneAndNotDone(NamedTuple):
@@ -23,16 +28,22 @@ class DoneAndNotDone(NamedTuple):
 def wait(
     gangs: Gang | Iterable[Gang],
     timeout: float | str | None = None,
-    return_when: str = "ALL_COMPLETED",
+    return_when: str = ALL_COMPLETED,
 ) -> Any:
     """Wait for the gangs to end, and give the sets `done` and `not_done`.
 
     `return_when` may also be "FIRST_COMPLETED" or "FIRST_EXCEPTION". After `timeout` it raises
     TimeoutError, and the gangs go on. With an asynchronous client, await it.
     """
-    if return_when not in _CONDITIONS:
-        raise OptionError(f"bad return_when {return_when!r}: expected {', '.join(_CONDITIONS)}")
-    return _wait_then(_listed(gangs), _Deadline(timeout), return_when, lambda sets: sets)
+    if return_when not in _IS_ENOUGH:
+        raise OptionError(f"bad return_when {return_when!r}: expected {', '.join(_IS_ENOUGH)}")
+    listed = _listed(gangs)
+
+    def sets() -> DoneAndNotDone:
+        done = set(filter(Gang.done, listed))
+        return DoneAndNotDone(done, set(listed) - done)
+
+    return _wait_then(listed, timeout, return_when, sets)
 
 
 def gather(
@@ -45,13 +56,13 @@ def gather(
     """
     listed = _listed(gangs.values() if isinstance(gangs, Mapping) else gangs)
 
-    def results(sets: DoneAndNotDone) -> Any:
-        found = [outcome_of(gang).result() for gang in listed if gang in sets.done]
+    def results() -> Any:
+        found = [Future.result(gang) for gang in listed if gang.done()]
         if isinstance(gangs, Mapping):
             return dict(zip(gangs, found, strict=True))
         return found[0] if isinstance(gangs, Gang) else found
 
-    return _wait_then(listed, _Deadline(timeout), "FIRST_EXCEPTION", results)
+    return _wait_then(listed, timeout, FIRST_EXCEPTION, results)
 
 
 class as_completed:
@@ -61,9 +72,10 @@ class as_completed:
     """
 
     def __init__(self, gangs: Iterable[Gang] = (), timeout: float | str | None = None) -> None:
-        self._deadline = _Deadline(timeout)
+        self._seconds = values.checked("timeout", values.duration, timeout)
+        self._began = time.monotonic()
         self._left: set[Gang] = set()
-        self._ended: collections.deque[Gang] = collections.deque()
+        self._ended: queue.SimpleQueue[Gang] = queue.SimpleQueue()
         self.update(gangs)
 
     def add(self, gang: Gang) -> None:
@@ -73,45 +85,38 @@ class as_completed:
         for gang in _listed(gangs):
             if gang not in self._left:
                 self._left.add(gang)
-                outcome_of(gang).add_done_callback(lambda _, gang=gang: self._ended.append(gang))  # type: ignore[misc]
+                gang.add_done_callback(self._ended.put)  # type: ignore[arg-type]
 
-    def __iter__(self) -> Iterator[Gang]:
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Gang:
         if not self._left:
             raise StopIteration
-        if any(map(is_asynchronous, self._left)):
+        if any(gang.asynchronous for gang in self._left):
             raise OptionError("waiting would block the event loop; use async for")
-        while not self._ended:
-            time.sleep(self._deadline.pause(len(self._left)))
-        return self._take()
+        return self._take(self._time_left())
 
-    def __aiter__(self) -> AsyncIterator[Gang]:
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Gang:
         if not self._left:
             raise StopAsyncIteration
-        while not self._ended:
-            await asyncio.sleep(self._deadline.pause(len(self._left)))
-        return self._take()
+        while self._ended.empty() and self._time_left() != 0:
+            await asyncio.sleep(0.02)
+        return self._take(0)
 
-    def _take(self) -> Gang:
-        self._left.remove(gang := self._ended.popleft())
-        return gang
+    def _time_left(self) -> float | None:
+        return self._seconds and max(0, self._began + self._seconds - time.monotonic())
 
-
-class _Deadline:
-    def __init__(self, timeout: float | str | None) -> None:
-        self._seconds = values.checked("timeout", values.duration, timeout)
-        self._began = time.monotonic()
-
-    def pause(self, left: int) -> float:
-        """How long to sleep before looking again. Raises when the time is up."""
-        if self._seconds is not None and time.monotonic() - self._began >= self._seconds:
-            raise TimeoutError(f"{left} of the gangs had not ended after {self._seconds:g} s")
-        return _POLL_SECONDS
+    def _take(self, timeout: float | None) -> Gang:
+        with contextlib.suppress(queue.Empty):
+            self._left.remove(gang := self._ended.get(timeout=timeout))
+            return gang
+        raise TimeoutError(
+            f"{len(self._left)} of the gangs had not ended after {self._seconds:g} s"
+        )
 
 
 def _listed(gangs: Any) -> list[Gang]:
@@ -124,30 +129,18 @@ def _listed(gangs: Any) -> list[Gang]:
     return listed
 
 
-def _has_failed(outcome: "concurrent.futures.Future[Any]") -> bool:
-    return outcome.cancelled() or outcome.exception() is not None
-
-
 def _wait_then(
-    gangs: list[Gang], deadline: _Deadline, condition: str, finish: Callable[[DoneAndNotDone], Any]
+    gangs: list[Gang], timeout: float | str | None, condition: str, finish: Callable[[], Any]
 ) -> Any:
-    sets = DoneAndNotDone(set(), set(gangs))
-
-    def is_met() -> bool:
-        fresh = {gang for gang in sets.not_done if gang.done()}
-        sets.done.update(fresh)
-        sets.not_done.difference_update(fresh)
-        if condition == "FIRST_EXCEPTION":
-            fresh = {gang for gang in fresh if _has_failed(outcome_of(gang))}
-        return not sets.not_done or (bool(fresh) and condition != "ALL_COMPLETED")
+    ending = as_completed(gangs, timeout)
 
     async def on_the_loop() -> Any:
-        while not is_met():
-            await asyncio.sleep(deadline.pause(len(sets.not_done)))
-        return finish(sets)
+        async for gang in ending:
+            if _IS_ENOUGH[condition](gang):
+                break
+        return finish()
 
-    if any(map(is_asynchronous, gangs)):
+    if any(gang.asynchronous for gang in gangs):
         return on_the_loop()
-    while not is_met():
-        time.sleep(deadline.pause(len(sets.not_done)))
-    return finish(sets)
+    any(map(_IS_ENOUGH[condition], ending))
+    return finish()

@@ -1,31 +1,23 @@
 """A keeper's child from its first instruction to its exit: a worker, or a rank."""
 
-import atexit
-import contextlib
-import logging
 import os
 import pickle
 import signal
 import socket
-import sys
-import threading
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-import psutil
-
+from dask_rig.process import shutdown
 from dask_rig.process.channel import Channel
 from dask_rig.process.inheritance import renew_random_state
 from dask_rig.process.messages import FORK
 from dask_rig.process.shared_page import SharedPage
 
-EXIT_HANDLER_SECONDS = 1.0
-
 _keeper: list[socket.socket] = []
 
 
-def live(
+def run(
     own_end: int, page: SharedPage, requests: socket.socket, set_by_imports: dict[str, str]
 ) -> NoReturn:
     status, _keeper[:] = 1, [requests]
@@ -38,7 +30,7 @@ def live(
     except BaseException:
         traceback.print_exc()
     finally:
-        _exit(status)
+        shutdown.exit_now(status)
 
 
 def ask_keeper_to_fork(descriptors: Sequence[int]) -> None:
@@ -54,25 +46,3 @@ def show_signals_to_keeper() -> None:
         signal.set_wakeup_fd(taken)  # By an event loop that a preload gave a signal handler.
     else:
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-
-
-def _exit(status: int) -> NoReturn:
-    """Run exit handlers, briefly. Tearing down the interpreter would only waste time."""
-    try:
-        deadline = threading.Timer(EXIT_HANDLER_SECONDS, os._exit, [status])
-        deadline.daemon = True
-        deadline.start()
-        _terminate_children()
-        atexit._run_exitfuncs()
-        logging.shutdown()
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(status)
-
-
-def _terminate_children() -> None:
-    """Give them a moment to tidy up, and multiprocessing's exit handler nothing to wait for."""
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            child.terminate()

@@ -23,7 +23,7 @@ from setproctitle import setproctitle
 
 from dask_rig.process import child, interpreter, trees
 from dask_rig.process.channel import Channel
-from dask_rig.process.messages import FORK, Ended, Keep, Limit, Started, Terminated
+from dask_rig.process.messages import FORK, Ended, Keep, Limit, Linger, Started, Terminated
 from dask_rig.process.shared_page import SharedPage
 from dask_rig.process.tree_memory import TreeMemory, resident_under
 
@@ -105,7 +105,7 @@ def _keep(descriptors: list[int], launcher_id: tuple[int, int], imported: Import
         if imported is None:
             _exec_worker(order, [worker_end, page_file, requests_end.fileno()])
         os.close(page_file)
-        child.live(worker_end, page, requests_end, imported)
+        child.run(worker_end, page, requests_end, imported)
     requests_end.close()
     for descriptor in (worker_end, *output):
         os.close(descriptor)
@@ -120,10 +120,27 @@ def _keep(descriptors: list[int], launcher_id: tuple[int, int], imported: Import
     watchdog.keep(launcher, launcher_id, requests, fork_rank)
     if worker not in watchdog.codes:
         trees.kill(-worker)
+    outlasted = _wait_for_orphans(watch, launcher, watchdog.linger) if watchdog.linger else ()
     tree = {worker, *trees.kill_descendants(watch, watchdog.codes)}
     page.remove_scratch()
     code = watchdog.codes.get(worker, -signal.SIGKILL)
-    launcher.send(Ended(code, watchdog.over_limit, frozenset(tree)))
+    launcher.send(Ended(code, watchdog.over_limit, frozenset(tree), outlasted))
+
+
+def _wait_for_orphans(
+    watch: trees.ChildWatch, launcher: Channel, seconds: float
+) -> tuple[str, ...]:
+    """Returns the names of those that outlast the time, or the launcher's next message."""
+    poller, deadline = select.poll(), time.monotonic() + seconds
+    for source in (launcher, watch):
+        poller.register(source, select.POLLIN)
+    while trees.has_children():
+        left = deadline - time.monotonic()
+        if left <= 0 or launcher.fileno() in dict(poller.poll(left * 1000)):
+            names = (trees.read(pid, "comm") for pid in trees.descendants(os.getpid()))
+            return tuple(name.decode(errors="replace").strip() for name in names if name)
+        watch.reap()
+    return ()
 
 
 class _Watchdog:
@@ -136,6 +153,7 @@ class _Watchdog:
         self.codes: dict[int, int] = {}
         #: The tree's size, if that is why it must end.
         self.over_limit: int | None = None
+        self.linger = 0.0
         self._worker, self._watch, self._memory, self._page = worker, watch, memory, page
         self._limit: int | None = None
         self._rank_keepers: set[int] = set()
@@ -157,16 +175,21 @@ class _Watchdog:
         next_poll = next_launcher_check = time.monotonic() + POLL_SECONDS
         while self.over_limit is None:
             ready = dict(poller.poll(max(0, next_poll - time.monotonic()) * 1000))
+            if launcher.fileno() in ready:
+                match launcher.receive():
+                    case Limit(size):
+                        self._limit = size
+                    case Linger(seconds):
+                        self.linger = seconds
+                    case _:
+                        self.linger = 0.0
+                        return
             if self._watch.fileno() in ready:
                 ended = self._watch.reap()
                 self._rank_keepers -= ended.keys()
                 if self._worker in ended:
                     self.codes[self._worker] = ended[self._worker]
                     return
-            if launcher.fileno() in ready:
-                if not isinstance(message := launcher.receive(), Limit):
-                    return
-                self._limit = message.size
             if requests.fileno() in ready:
                 request, pid = fork_rank()
                 self._rank_keepers.update([pid] if pid else [])
@@ -242,4 +265,4 @@ def spawned_worker(title: str, worker_end: int, page_file: int, requests_end: in
         os.set_inheritable(descriptor, False)
     page = SharedPage(page_file)
     os.close(page_file)
-    child.live(worker_end, page, socket.socket(fileno=requests_end), {})
+    child.run(worker_end, page, socket.socket(fileno=requests_end), {})

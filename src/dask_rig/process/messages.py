@@ -40,6 +40,12 @@ class Kill(NamedTuple):
     """To a keeper: end the tree now."""
 
 
+class Linger(NamedTuple):
+    """To a keeper: once the child has exited, give the rest of its tree this long to end."""
+
+    seconds: float
+
+
 class Started(NamedTuple):
     #: Its pid, and when it started.
     keeper: tuple[int, int]
@@ -58,6 +64,8 @@ class Ended(NamedTuple):
     #: The tree's size, if that is why it was ended.
     over_limit: int | None = None
     pids: frozenset[int] = frozenset()
+    #: The names of the processes that were still running after `Linger`.
+    outlasted: tuple[str, ...] = ()
 
 
 class ExitCutOff(NamedTuple):

@@ -29,7 +29,7 @@ Start = Callable[[frozenset[tuple[str, str]], bool], TemplateProcess]
 class TemplateSpec:
     """Everything that a fork cannot change. Workers with one spec share a template."""
 
-    #: Variables that count only at exec or import. Their values may be secrets.
+    #: Variables that count only at exec or import. They may hold secrets.
     read_once: frozenset[tuple[str, str]] = field(repr=False)
     modules: tuple[str, ...]
     imports: bool
@@ -78,7 +78,7 @@ class Template:
             )
 
     async def fork(self, descriptors: contextlib.AbstractContextManager[list[int]]) -> None:
-        """They are opened only when it is their turn. If the template has died, their peers see that."""
+        """They are opened only when next in line. Their peers see if the template died."""
         await self._request(FORK, descriptors)
 
     async def _request(

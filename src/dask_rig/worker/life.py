@@ -13,6 +13,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Container
 from typing import Any
@@ -24,24 +25,23 @@ from distributed import Status, Worker
 from distributed.config import get_loop_factory
 
 from dask_rig._upstream import distributed as upstream
+from dask_rig._upstream import patches
 from dask_rig.background import Background
 from dask_rig.errors import OptionError
 from dask_rig.machine.nvidia import mps_is_running
-from dask_rig.process import child
+from dask_rig.process import child, shutdown
 from dask_rig.process.channel import Channel
-from dask_rig.process.messages import Terminated
+from dask_rig.process.messages import ExitCutOff, Terminated
 from dask_rig.process.shared_page import SharedPage
 from dask_rig.script import startup
-from dask_rig.store import pinned, serialization
-from dask_rig.transfer.broadcasts import BroadcastMixin
-from dask_rig.transfer.stand_ins import StandInMixin
-from dask_rig.worker import identity, metrics, speed, suspects
-from dask_rig.worker.blame import Blame
+from dask_rig.store import serialization
+from dask_rig.worker import fault_reports, identity, metrics, speed
 from dask_rig.worker.connections import ConnectionsMixin
 from dask_rig.worker.context import WrongDeviceError
 from dask_rig.worker.context_guard import ContextGuard
 from dask_rig.worker.current import here
 from dask_rig.worker.device_setup import DeviceSetup
+from dask_rig.worker.fault_attribution import FaultTracker
 from dask_rig.worker.logs import set_up_logs
 from dask_rig.worker.messages import (
     Broken,
@@ -58,6 +58,10 @@ from dask_rig.worker.store_setup import store_argument
 from dask_rig.worker.tasks import TaskGuard
 from dask_rig.worker.worker_class import compose
 
+# Threads and children that abandoned tasks are waiting for look like any others.
+_BUSY_EXIT_SECONDS = 3.0
+_LEAST_EXIT_SECONDS = 0.5
+
 
 def main(setup: Setup, launcher: Channel, page: SharedPage) -> int:
     try:
@@ -68,8 +72,7 @@ def main(setup: Setup, launcher: Channel, page: SharedPage) -> int:
         speed.prepare_process(slot, options, setup.launcher_pid)
         startup.prepare_worker()
         metrics.watch_gpu(slot.gpus[0] if slot.vendor == "nvidia" else None)
-        pinned.home.vendor = slot.vendor
-        serialization.landing.is_worker = True
+        serialization.set_up_worker(slot.vendor)
         device = DeviceSetup(options)
         has_preloads = setup.has_preloads or dask.config.get("distributed.worker.preload")
         # torch takes RMM's allocator only before its own first use, which a preload may make.
@@ -86,12 +89,14 @@ def main(setup: Setup, launcher: Channel, page: SharedPage) -> int:
     except BaseException as error:
         launcher.send(_describe_failure(error))
         return 1
-    return loop.run_until_complete(
-        _Life(launcher, page, device, setup).run(worker_class, arguments)
-    )
+    runner = _WorkerRunner(launcher, page, device, setup)
+    if status := loop.run_until_complete(runner.run(worker_class, arguments)):
+        return status
+    runner.finish_background_work()
+    return 0
 
 
-class _Life:
+class _WorkerRunner:
     """Runs the Dask worker, and follows the launcher's instructions."""
 
     def __init__(
@@ -100,6 +105,7 @@ class _Life:
         self._launcher, self._page, self._device, self._setup = launcher, page, device, setup
         self._options = setup.options
         self._background = Background(f"worker {here().name}")
+        self._exit_deadline: float | None = None
 
     async def run(self, worker_class: Any, arguments: dict[str, Any]) -> int:
         self._loop = asyncio.get_running_loop()
@@ -114,30 +120,49 @@ class _Life:
             return 1
         _on_sigterm(self._loop, self._launcher)
         self._launcher.send(Running(os.getpid(), worker.address, worker.local_directory))
-        self._background.start(self._obey())
+        self._background.start(self._follow_launcher())
         await worker.finished()
         self._guard.stop()
         self._background.cancel()
         self._launcher.send(Closed(worker.reason_for_closing))
         return 0
 
+    def finish_background_work(self) -> None:
+        """Once the worker has closed: the threads, children and files that its tasks left."""
+        seconds, is_idle = self._options.drain_timeout, not self._page.running_tasks
+        if self._exit_deadline is not None:
+            seconds = self._exit_deadline - time.monotonic()
+        if not is_idle:
+            seconds = min(seconds, _BUSY_EXIT_SECONDS)
+        # The worker's own threads may be waiting for the event loop.
+        threading.Thread(target=self._loop.run_forever, name="dask-rig-loop", daemon=True).start()
+        shutdown.finish_within(
+            max(seconds, _LEAST_EXIT_SECONDS),
+            close_files=is_idle,
+            on_cut_off=lambda unfinished: self._launcher.send(ExitCutOff(unfinished)),
+        )
+
     def _build(self, worker_class: Any, arguments: dict[str, Any]) -> Worker:
-        mixins: tuple[type, ...] = ()
-        if arguments.get("data") is None and here().gpus:
-            arguments["data"], mixins = store_argument(here(), self._options), (StoreMixin,)
-        elif arguments.get("data") is None:
-            mixins = (StandInMixin,)
+        mixins = (StoreMixin,) if arguments.get("data") is None else ()
+        if mixins and here().gpus:
+            arguments["data"] = store_argument(here(), self._options)
         worker: Worker = compose(
-            worker_class, self._page, (ConnectionsMixin, BroadcastMixin, *mixins), self._device.run
+            worker_class, self._page, (ConnectionsMixin, *mixins), self._device.run
         )(**arguments)
-        worker.stream_handlers["close"] = self._close_for_scheduler
+        patches.apply(
+            patches.CLOSE_REQUEST, worker.stream_handlers, close=lambda _: self._close_for_scheduler
+        )
         self._guard = TaskGuard(self._page, self._guard_context(worker))
         if isinstance(worker, StoreMixin):
             worker.attach_store(self._options, self._guard)
         introduction = identity.introduction(
             here(), self._options, self._setup.launcher_id, mps_is_running()
         )
-        worker.startup_information["rig"] = lambda _: {**introduction, **self._setup.past}
+        worker.startup_information["rig"] = lambda _: {
+            **introduction,
+            **self._setup.past,
+            "masks_by_index": _masks_by_index(),
+        }
         # So that get_logs() has our lines too.
         logging.getLogger("dask_rig").addHandler(upstream.log_history(worker))
         _check_preload_arguments(worker, arguments.get("preload_argv"))
@@ -151,12 +176,13 @@ class _Life:
             self._background.start(freed.watch())
         return worker
 
-    async def _obey(self) -> None:
+    async def _follow_launcher(self) -> None:
         async for message in self._launcher:
             match message:
                 case Drain():
                     self._leave()
-                case Stop(timeout, reason) if self._worker.status != Status.closing:
+                case Stop(timeout, reason, seconds) if self._worker.status != Status.closing:
+                    self._exit_deadline = None if seconds is None else time.monotonic() + seconds
                     await self._worker.close(
                         nanny=False, executor_wait=False, timeout=timeout, reason=reason
                     )
@@ -173,13 +199,13 @@ class _Life:
     def _guard_context(self, worker: Worker) -> ContextGuard | None:
         if self._device.context is None:
             return None
-        blame = Blame(dask.config.get("distributed.scheduler.allowed-failures"))
-        suspects.follow(worker, blame)
+        tracker = FaultTracker(dask.config.get("distributed.scheduler.allowed-failures"))
+        fault_reports.follow(worker, tracker)
 
         async def report(error: str, news: dict[str, int]) -> Container[str]:
             self._leave()
             try:
-                return await suspects.share(worker, blame, news)
+                return await fault_reports.share(worker, tracker, news)
             finally:
                 self._launcher.send(Broken(error))
 
@@ -187,10 +213,15 @@ class _Life:
             # The suspects are known everywhere before any of them can run again.
             with contextlib.suppress(TimeoutError):
                 reporting = asyncio.run_coroutine_threadsafe(report(error, news), self._loop)
-                return reporting.result(2 * suspects.SHARING_SECONDS)
+                return reporting.result(2 * fault_reports.SHARING_SECONDS)
             return ()
 
-        return ContextGuard(self._device.context, blame, on_broken)
+        return ContextGuard(self._device.context, tracker, on_broken)
+
+
+def _masks_by_index() -> bool:
+    """Whether the planner chose indices, and this worker has not had to give them up."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", "").isdigit()
 
 
 def _on_sigterm(loop: asyncio.AbstractEventLoop, launcher: Channel) -> None:

@@ -1,12 +1,18 @@
-from dask_rig.gang.placement import choose, slots_of
+from dask_rig.gang.placement import choose, rank_environments, slots_of
 from dask_rig.gang.queue import GangRequest, schedule
 
 
-def worker(node, *indices, is_slice=False):
-    gpus = [
-        {"index": i, "uuid": f"GPU-{i}", "is_slice": is_slice, "is_locked": False} for i in indices
-    ]
-    return {"hostname": node, "launcher": node, "gpus": gpus}
+def worker(node, *indices, is_slice=False, by_index=True):
+    kind = {"is_slice": is_slice, "is_locked": False, "vendor": "nvidia"}
+    gpus = [{"index": i, "uuid": f"GPU-{i}", "mask_name": f"GPU-{i}", **kind} for i in indices]
+    return {"hostname": node, "launcher": node, "gpus": gpus, "masks_by_index": by_index}
+
+
+def test_a_hosts_ranks_get_indices_if_all_their_workers_do():
+    workers = {"a": worker("x", 3), "b": worker("x", 1), "c": worker("y", 0)}
+    workers["d"] = worker("y", 1, by_index=False)
+    masks = [own["CUDA_VISIBLE_DEVICES"] for own in rank_environments(slots_of(workers), "", 0, 0)]
+    assert masks == ["1,3", "1,3", "GPU-0,GPU-1", "GPU-0,GPU-1"]
 
 
 def test_one_slot_per_physical_gpu():

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy
@@ -13,9 +14,10 @@ import psutil
 import pytest
 from distributed import Client, wait
 from support import ROOT
+from support.captures import by_driver
 from support.clusters import on_each, running, wait_replaced, workers
 from support.processes import titled, wait_gone, wait_until
-from support.simulator import MiB, checked, current_uuid, use_first_gpu, used_memory
+from support.simulator import MiB, checked, current_uuid, lose_gpu, use_first_gpu, used_memory
 
 from dask_rig import LocalRigCluster, OptionError, gang, here, probe
 
@@ -316,6 +318,41 @@ def test_local_rank_names_each_ranks_own_gpu():
             gang.run(client, own_device, size=4, wait=0)
     with running(gpus="2,1", gpus_per_worker=2) as (_, client):
         assert gang.run(client, own_device) == uuids[1:]
+        assert gang.run(client, variables, "CUDA_VISIBLE_DEVICES") == [("1,2",)] * 2
+        lose_gpu(0)  # CUDA now numbers the others 0 and 1.
+        assert gang.run(client, own_device) == uuids[1:]
+
+
+@pytest.mark.sim("one")
+def test_fetching_ahead_does_not_break_a_graph_capture():
+    from custom_adapter import Vector
+
+    class Marker(int):
+        """A partition with no device value, whose arrival in the rank is an event."""
+
+        def __reduce__(self):
+            return arrive, (int(self),)
+
+    def arrive(number):
+        if "RANK" in os.environ and number == 0:
+            wait_until(lambda: hasattr(threading, "is_capturing"), 60)
+        threading.arrived = number
+        return number
+
+    def train():
+        own_device()
+        batches = gang.current().shard.batches(1, prefetch=3)
+        next(batches)
+        with by_driver():
+            threading.is_capturing = True
+            wait_until(lambda: getattr(threading, "arrived", None) == 1, 60)
+        _, [vector], _ = batches
+        return int(vector.to_numpy()[0])
+
+    with running() as (_, client):
+        makers = [int, lambda: Marker(0), lambda: Vector.full(MiB, 7), lambda: Marker(1)]
+        data = client.map(lambda make: [make()], makers)
+        assert gang.run(client, train, data=data, timeout=90) == [7]
 
 
 @pytest.mark.sim({"gpus": [{"compute_mode": "exclusive_process"}]})

@@ -1,5 +1,7 @@
 """Waiting for gangs, choosing their workers, and seeing why they wait."""
 
+import concurrent.futures
+
 import distributed
 import pytest
 from support.clusters import running, workers
@@ -31,6 +33,7 @@ def test_waiting_for_several(client, tmp_path):
     slow = gang.submit(client, until, tmp_path / "go", workers="cpu1")
     quick = gang.submit(client, lambda: here().name, workers=[workers(client)["cpu0"]["address"]])
     assert gang.wait([slow, quick], 60, "FIRST_COMPLETED") == ({quick}, {slow})
+    assert concurrent.futures.wait([slow, quick], 0) == ({quick}, {slow})
     with pytest.raises(TimeoutError, match="1 of the gangs had not ended"):
         gang.wait([slow, quick], timeout="50ms")
 
@@ -96,4 +99,5 @@ def test_more_gangs_than_the_client_has_connections_leave_it_working(client):
     for each in reversed(gangs):
         each.cancel()
     assert {each.status for each in gangs} == {"cancelled"}
+    assert all(each.cancelled() for each in concurrent.futures.as_completed(gangs, 0))
     wait_until(lambda: not reasons(client), 30)

@@ -14,6 +14,7 @@ from support.clusters import on, running
 from support.processes import wait_until
 
 from dask_rig import OptionError, gang, here
+from dask_rig._upstream.row_order import order_token
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +91,55 @@ def test_collections_line_up_however_they_are_divided(client):
     assert [sorted(flat(each)) for each in zip(*ranks, strict=True)] == [[*range(22)], [*range(5)]]
     with pytest.raises(OptionError, match="not ndarray"):
         gang.submit(client, print, data=(x, numpy.ones(22)))
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Dask reads fewer columns of it in fewer partitions."""
+    folder, numbers = tmp_path_factory.mktemp("wide"), numpy.arange(400)
+    table = pandas.DataFrame({"key": numbers % 13, **dict.fromkeys("abcdefgy", numbers)})
+    dask.dataframe.from_pandas(table, npartitions=8).to_parquet(folder)
+    return dask.dataframe.read_parquet(folder)
+
+
+def joined(frame, **how):
+    keys = dask.dataframe.from_pandas(pandas.DataFrame({"key": range(13)}), npartitions=2)
+    return frame.merge(keys, on="key", **how)
+
+
+@pytest.mark.parametrize(
+    "reorder",
+    [joined, lambda df: df.sort_values("key"), lambda df: df.drop_duplicates("y").assign(z=1)],
+)
+def test_features_and_labels_of_a_reordered_dataframe_line_up(client, wide, reorder):
+    frame = reorder(wide)
+    data = frame[list("abcdefg")], frame.y * 1
+    ranks = with_shard(client, data, lambda shard: shard.concat())
+    assert all(list(x.a) == list(y) for x, y in ranks)
+    assert sorted(flat(y for _, y in ranks)) == list(range(400))
+
+
+@pytest.mark.parametrize("method", ["p2p", "tasks", "disk"])
+def test_arrays_that_dask_reorders_apart_are_told_from_those_that_line_up(wide, method):
+    with dask.config.set({"dataframe.shuffle.method": method}):
+        for frame in (
+            wide.shuffle("key"),
+            joined(wide, broadcast=False),
+            joined(wide, broadcast=True),
+        ):
+            x, y = frame[["a", "b"]].values, frame.y.values
+            assert None is not order_token(x) == order_token(x[:, 0] + 1) != order_token(y)
+    assert order_token(wide[wide.a > 3].y.values) is None
+
+
+def test_arrays_that_dask_reorders_apart_are_refused_until_persisted(client, wide):
+    def both(frame):
+        data = frame[list("abcdefg")].values, frame.y.values
+        return with_shard(client, data, lambda shard: shard.concat())
+
+    with pytest.raises(gang.GangError, match="persist the dataframe before you take arrays"):
+        both(joined(wide))
+    assert all(list(x[:, 0]) == list(y) for x, y in both(joined(wide).persist()))
 
 
 def test_shuffling_follows_the_seed_and_epoch_and_fetches_ahead(client):
