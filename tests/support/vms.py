@@ -1,6 +1,7 @@
 """VMs as local processes. Each runs its user data, with `docker` and `shutdown` stood in for."""
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ IMAGE = "example/dask:1"
 _COMMANDS = {
     "docker": f"""
         [ "$1" = run ] || exit 0
+        echo "docker $*" >>"$VM/command-lines"
         shift
         while [ "$1" != {IMAGE} ]; do
             echo "$1" >>"$VM/flags"
@@ -23,7 +25,8 @@ _COMMANDS = {
             shift
         done
         shift
-        echo "+ exec $*"  # As the entry point of Dask's image does.
+        echo "+ pip install $EXTRA_PIP_PACKAGES"  # As the entry point of Dask's image does.
+        echo "+ exec $*"
         exec "$@"
     """,
     "shutdown": ': >"$VM/shut-down"',
@@ -50,6 +53,9 @@ class Vm:
             self._write(path[1:], self._moved(file["content"]), int(file["permissions"], 8))
         for name, source in _COMMANDS.items():
             self._write(f"bin/{name}", f"#!/bin/sh\n{source}\n", 0o755)
+        for name in ("nvidia0", "nvidiactl", "nvidia-uvm", "nvidia-caps/nvidia-cap1"):
+            (folder / "dev" / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "dev" / name).symlink_to(os.devnull)
         for name in ("sh", "env", "sleep"):
             (folder / "bin" / name).symlink_to(shutil.which(name))
         kept = {k: v for k, v in os.environ.items() if k.startswith(("SSL_", "HOME", "LANG"))}
@@ -58,7 +64,9 @@ class Vm:
         self._run("\n".join(config["runcmd"]))
 
     def _moved(self, text):
-        return text.replace("/var/lib/", f"{self.folder}/var/lib/")
+        for path in ("/var/lib/", "/dev/nvidia"):
+            text = text.replace(path, f"{self.folder}{path}")
+        return text
 
     def _write(self, path, text, mode):
         (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -84,6 +92,27 @@ class Vm:
     @property
     def flags(self):
         return (self.folder / "flags").read_text().splitlines()
+
+    @property
+    def command_lines(self):
+        """Docker's, and those of all that runs now."""
+        lines = [(self.folder / "command-lines").read_text()]
+        root = psutil.Process(self.process.pid)
+        for process in (root, *root.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                lines.append(" ".join(process.cmdline()))
+        return "\n".join(lines)
+
+    def file(self, name):
+        """From its user data."""
+        (found,) = [file for path, file in self.files.items() if path.endswith(f"/{name}")]
+        return found["content"]
+
+    @property
+    def settings(self):
+        """Those that its container was sent."""
+        (path,) = self.folder.glob("var/lib/dask-rig/*/container/settings.json")
+        return json.loads(path.read_text())
 
     @property
     def has_shut_down(self):

@@ -1,20 +1,22 @@
-"""Every undocumented name of dask-cloudprovider, and of distributed, that the clouds rely on.
+"""Every undocumented name of dask-cloudprovider, and of distributed, that the clouds rely on."""
 
-Its cluster classes also leave what they make of their keywords in `scheduler_options` and
-`worker_options`. The tests run the real classes, so they fail when one of these changes.
-"""
-
+import importlib
 from typing import Any
 
 import dask.config
 from distributed import Scheduler
 
 
-def chosen_in_config(key: str) -> Any:
-    """None where it still has dask-cloudprovider's default."""
+def load_config() -> None:
+    """Importing it adds its defaults to Dask's config."""
+    importlib.import_module("dask_cloudprovider")
+
+
+def read_config(key: str) -> tuple[Any, bool]:
+    """A value under `cloudprovider`, and whether that is still dask-cloudprovider's default."""
     key = f"cloudprovider.{key}"
-    usual = dask.config.get(key, None, config=dask.config.merge(*dask.config.defaults))
-    return None if (value := dask.config.get(key, None)) == usual else value
+    value = dask.config.get(key, None)
+    return value, any(value == dask.config.get(key, None, each) for each in dask.config.defaults)
 
 
 def default_azure_subscription() -> str:

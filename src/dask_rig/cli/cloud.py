@@ -11,7 +11,7 @@ from dask_rig.cli.reporting import plain_reports
 from dask_rig.errors import LaunchError, OptionError, printable
 
 if TYPE_CHECKING:
-    from dask_rig.cloud.leftovers import Found
+    from dask_rig.cloud.inventory import Found
 
 _JSON_VERSION = 1
 _WHERE = [
@@ -46,9 +46,9 @@ def main() -> None:
 def list_vms(clouds: tuple[str, ...], as_json: bool, **where: Any) -> None:
     """List every VM that dask-rig made, whoever ran it."""
     with plain_reports():
-        from dask_rig.cloud import leftovers
+        from dask_rig.cloud import inventory
 
-        found = leftovers.find(clouds, where)
+        found = inventory.find(clouds, where)
     if as_json:
         click.echo(json.dumps({"version": _JSON_VERSION, "vms": _rows(found)}, indent=2))
     else:
@@ -67,15 +67,15 @@ def terminate(
     with plain_reports():
         if bool(clusters) == everything:
             raise OptionError("name clusters as `dask-rig cloud list` shows them, or give --all")
-        from dask_rig.cloud import leftovers
+        from dask_rig.cloud import inventory
 
-        found = [f for f in leftovers.find(clouds, where) if everything or f[1].cluster in clusters]
+        found = [f for f in inventory.find(clouds, where) if everything or f[1].cluster in clusters]
         if unknown := set(clusters) - {listed.cluster for _, listed in found}:
             raise OptionError(f"{min(unknown)} has no VMs here; see `dask-rig cloud list`")
         _show(found)
         if found and everything and not yes:
             click.confirm("Terminate all of these?", abort=True)
-        errors = [str(error) for error in leftovers.end(found) if error]
+        errors = [str(error) for error in inventory.end(found) if error]
         if found:
             click.echo(f"Terminated {len(found) - len(errors)} of {len(found)}.")
         if errors:

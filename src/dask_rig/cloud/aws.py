@@ -4,25 +4,27 @@ import contextlib
 import gzip
 import random
 import re
-from collections.abc import Collection, Mapping
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import botocore.config
 import botocore.session
 import dask.config
-import dask_cloudprovider.aws.ec2
 from botocore.exceptions import ClientError, NoRegionError
 
 from dask_rig.cloud.cluster import CloudCluster
 from dask_rig.cloud.provider import (
     TAG,
     Addresses,
-    Listed,
-    Order,
+    ListedVm,
     Provider,
     UnavailableError,
+    VmSpec,
     wait_for,
 )
+from dask_rig.cloud.settings import Role, Settings, Vendor, VmTypes
 from dask_rig.errors import LaunchError, OptionError
 from dask_rig.options.signatures import shows_options
 from dask_rig.scaling.backend import GroupStatus
@@ -31,11 +33,56 @@ _FILTER_VALUES = 200
 _CANONICAL, _UBUNTU = "099720109477", "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-{}-server-*"
 _ARM_TYPES = r"a1\.|[a-z]+\d+g"
 _ALIVE = ("pending", "running")
-# "Unsupported" is for a type that the zone does not offer.
-_UNAVAILABLE = (
-    r"Insufficient\w*Capacity|UnfulfillableCapacity|SpotMaxPriceTooLow|Unsupported"
-    r"|(Vcpu|Instance)LimitExceeded|MaxSpotInstanceCountExceeded"
-)
+_UNAVAILABLE = {
+    *("InsufficientInstanceCapacity", "InsufficientHostCapacity", "InsufficientCapacity"),
+    *("InsufficientReservedInstanceCapacity", "InsufficientVolumeCapacity"),
+    *("UnfulfillableCapacity", "SpotMaxPriceTooLow", "MaxSpotInstanceCountExceeded"),
+    *("VcpuLimitExceeded", "InstanceLimitExceeded"),
+    "Unsupported",  # The zone does not offer the type.
+}
+_TAKEN_BACK = {
+    "Server.InsufficientInstanceCapacity",
+    *("Server.SpotInstanceShutdown", "Server.SpotInstanceTermination"),
+}
+# Once throttled, an adaptive client paces all its threads. Each request keeps its ClientToken.
+_RETRIES = {"mode": "adaptive", "total_max_attempts": 12}
+
+
+@dataclass(kw_only=True, repr=False)
+class Ec2Settings(Settings):
+    config_sections = ("ec2",)
+    by_role = ("instance_type",)
+
+    region: str | None = None
+    availability_zone: str | Sequence[str] | None = None
+    ami: str | None = None
+    instance_type: VmTypes = ()
+    scheduler_instance_type: VmTypes = ()
+    worker_instance_type: VmTypes = ()
+    vpc: str | None = None
+    subnet_id: str | None = None
+    security_groups: Sequence[str] = ()
+    filesystem_size: int = 40
+    key_name: str | None = None
+    iam_instance_profile: Mapping[str, str] = field(default_factory=dict)
+    instance_tags: Mapping[str, str] = field(default_factory=dict)
+    volume_tags: Mapping[str, str] = field(default_factory=dict)
+    use_private_ip: bool = False
+    enable_detailed_monitoring: bool = False
+
+    def type_keyword(self, role: Role) -> VmTypes:
+        return self.worker_instance_type if role == "worker" else self.scheduler_instance_type
+
+    def gpu_vendor(self, role: Role, type: str) -> Vendor | None:
+        family = type.partition(".")[0]
+        return "amd" if family == "g4ad" else "nvidia" if re.match(r"(p|g|gr)\d", family) else None
+
+
+def _raise_if_unavailable(response: tuple[Any, Mapping[str, Any]] | None, **_: Any) -> None:
+    """A want of capacity has status 500, which botocore would retry while other types wait."""
+    error = response[1].get("Error", {}) if response else {}
+    if error.get("Code") in _UNAVAILABLE:
+        raise UnavailableError(error.get("Message") or error["Code"])
 
 
 def _filters(wanted: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -46,48 +93,47 @@ def _filters(wanted: Mapping[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-class Ec2(Provider):
-    name, type_key, most_user_data = "aws", "instance_type", 16384
-    spot_drain = "100s"
+class Ec2(Provider[Ec2Settings]):
+    name, spot_drain = "aws", "100s"
 
     def __init__(self, region: str | None) -> None:
-        config = botocore.config.Config(retries={"mode": "standard"}, max_pool_connections=64)
+        session = botocore.session.get_session()
+
+        def client() -> Any:
+            config = botocore.config.Config(retries=dict(_RETRIES), max_pool_connections=64)
+            return session.create_client("ec2", region, config=config)
+
         try:
-            self._api = botocore.session.get_session().create_client("ec2", region, config=config)
+            # EC2 allows far fewer launches than other requests, which must not wait behind them.
+            self._api, self._launcher = client(), client()
         except NoRegionError:
             raise OptionError("no AWS region is set; give region (--region)") from None
+        self._launcher.meta.events.register_first(
+            "needs-retry.ec2.RunInstances", _raise_if_unavailable
+        )
         #: None while a request has had no answer, and so may have made one.
         self._ids: dict[str, str | None] = {}
         #: Ids that were just given out, and that EC2 may not know of yet.
         self._unseen: set[str] = set()
         self._images: dict[str, str] = {}
+        self._networks: dict[str | None, tuple[str, list[str]]] = {}
+        self._looking_up = threading.Lock()
 
-    def gpu_vendor(self, type: str, settings: Mapping[str, Any]) -> str | None:
-        family = type.partition(".")[0]
-        return "amd" if family == "g4ad" else "nvidia" if re.match(r"(p|g|gr)\d", family) else None
-
-    def encoded(self, user_data: str) -> bytes:
-        return gzip.compress(user_data.encode())
-
-    def create(self, order: Order) -> Addresses:
-        request = self._request(order)
-        self._ids[order.name] = None
-        try:
-            (instance,) = self._api.run_instances(**request)["Instances"]
-        except ClientError as error:
-            if re.fullmatch(_UNAVAILABLE, error.response["Error"]["Code"]):
-                raise UnavailableError(error.response["Error"]["Message"]) from error
-            raise
-        id = self._ids[order.name] = instance["InstanceId"]
+    def create(self, spec: VmSpec[Ec2Settings]) -> Addresses:
+        with self._looking_up:  # So that many VMs at once share each answer.
+            request = self._request(spec)
+        self._ids[spec.name] = None
+        (instance,) = self._launcher.run_instances(**request)["Instances"]
+        id = self._ids[spec.name] = instance["InstanceId"]
         self._unseen.add(id)
 
         def addresses() -> Addresses | None:
             for found in self._describe({"instance-id": id}):
                 self._unseen.discard(id)
                 if (seen := _status(found)).state == "ended":
-                    is_taken = re.search("Capacity|Spot", seen.note)
+                    is_taken = found.get("StateReason", {}).get("Code") in _TAKEN_BACK
                     raise (UnavailableError if is_taken else LaunchError)(seen.note)
-                if order.settings["use_private_ip"]:
+                if spec.settings.use_private_ip:
                     return Addresses(found["PrivateIpAddress"], None)
                 if public := found.get("PublicIpAddress"):
                     return Addresses(found["PrivateIpAddress"], public)
@@ -95,27 +141,30 @@ class Ec2(Provider):
 
         return wait_for(addresses, "getting an address")
 
-    def _request(self, order: Order) -> dict[str, Any]:
-        settings, zone = order.settings, order.settings["availability_zone"]
-        zone = random.choice(zone) if isinstance(zone, list | tuple) else zone
-        subnet, groups = self._network(settings, zone)
-        ours = {"Name": order.name, "Dask Cluster": order.cluster, TAG: order.cluster}
-        disk = {"DeleteOnTermination": True, "VolumeSize": settings["filesystem_size"]}
+    def _request(self, spec: VmSpec[Ec2Settings]) -> dict[str, Any]:
+        settings, zone = spec.settings, spec.settings.availability_zone
+        zone = zone if isinstance(zone, str | None) else random.choice(zone)
+        if zone not in self._networks:
+            self._networks[zone] = self._network(settings, zone)
+        subnet, groups = self._networks[zone]
+        tags = {"instance": settings.instance_tags, "volume": settings.volume_tags}
+        ours = {"Name": spec.name, "Dask Cluster": spec.cluster, TAG: spec.cluster}
+        disk = {"DeleteOnTermination": True, "VolumeSize": settings.filesystem_size}
         spot = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "one-time"}}
         optional = {
-            "KeyName": settings["key_name"],
-            "IamInstanceProfile": settings["iam_instance_profile"],
+            "KeyName": settings.key_name,
+            "IamInstanceProfile": settings.iam_instance_profile,
             "Placement": zone and {"AvailabilityZone": zone},
-            "InstanceMarketOptions": order.is_spot and spot,
+            "InstanceMarketOptions": spec.is_spot and spot,
         }
         return {
-            "ImageId": settings["ami"] or self._ubuntu_for(order.type),
-            "InstanceType": order.type,
+            "ImageId": settings.ami or self._ubuntu_for(spec.type),
+            "InstanceType": spec.type,
             "MinCount": 1,
             "MaxCount": 1,
-            "UserData": order.user_data,
+            "UserData": gzip.compress(spec.user_data.encode()),
             "InstanceInitiatedShutdownBehavior": "terminate",
-            "Monitoring": {"Enabled": bool(settings["enable_detailed_monitoring"])},
+            "Monitoring": {"Enabled": bool(settings.enable_detailed_monitoring)},
             "BlockDeviceMappings": [
                 {"DeviceName": "/dev/sda1", "Ebs": {**disk, "VolumeType": "gp3"}}
             ],
@@ -124,7 +173,7 @@ class Ec2(Provider):
                     "DeviceIndex": 0,
                     "SubnetId": subnet,
                     "Groups": groups,
-                    "AssociatePublicIpAddress": not settings["use_private_ip"],
+                    "AssociatePublicIpAddress": not settings.use_private_ip,
                     "DeleteOnTermination": True,
                 }
             ],
@@ -133,21 +182,20 @@ class Ec2(Provider):
                 {
                     "ResourceType": kind,
                     "Tags": [
-                        {"Key": key, "Value": value}
-                        for key, value in {**settings[f"{kind}_tags"], **ours}.items()
+                        {"Key": key, "Value": value} for key, value in {**own, **ours}.items()
                     ],
                 }
-                for kind in ("instance", "volume")
+                for kind, own in tags.items()
             ],
             **{name: value for name, value in optional.items() if value},
         }
 
-    def _network(self, settings: Mapping[str, Any], zone: str | None) -> tuple[str, list[str]]:
-        subnet, groups = settings["subnet_id"], settings["security_groups"]
+    def _network(self, settings: Ec2Settings, zone: str | None) -> tuple[str, list[str]]:
+        subnet, groups = settings.subnet_id, settings.security_groups
         if subnet and groups:
             return subnet, list(groups)
-        wanted = {"subnet-id": subnet, "vpc-id": settings["vpc"], "availability-zone": zone}
-        wanted["default-for-az"] = None if subnet or settings["vpc"] else "true"
+        wanted = {"subnet-id": subnet, "vpc-id": settings.vpc, "availability-zone": zone}
+        wanted["default-for-az"] = None if subnet or settings.vpc else "true"
         if not (subnets := self._api.describe_subnets(Filters=_filters(wanted))["Subnets"]):
             raise OptionError("no subnet was found; give a subnet_id")
         # Always the same one, since traffic between zones is charged for.
@@ -205,12 +253,12 @@ class Ec2(Provider):
             return str(self._api.get_console_output(InstanceId=id, Latest=True).get("Output", ""))
         return str(self._api.get_console_output(InstanceId=id).get("Output", ""))
 
-    def tagged(self) -> list[Listed]:
+    def tagged(self) -> list[ListedVm]:
         listed, states = [], (*_ALIVE, "stopping", "stopped")
         for found in self._describe({"tag-key": TAG, "instance-state-name": states}):
             tags, id = {tag["Key"]: tag["Value"] for tag in found["Tags"]}, found["InstanceId"]
             facts = found["State"]["Name"], found["InstanceType"], found["LaunchTime"].isoformat()
-            listed.append(Listed(tags[TAG], tags.get("Name", id), *facts, id))
+            listed.append(ListedVm(tags[TAG], tags.get("Name", id), *facts, id))
         return listed
 
 
@@ -220,15 +268,15 @@ def _status(instance: Mapping[str, Any]) -> GroupStatus:
     return GroupStatus("ended", instance.get("StateReason", {}).get("Message") or state)
 
 
-def provider_at(region: str | None = None) -> Provider:
+def provider_at(region: str | None = None) -> Ec2:
     return Ec2(region or dask.config.get("cloudprovider.ec2.region"))
 
 
 @shows_options(without=("name", "dashboard_address", "host"))
-class EC2Cluster(CloudCluster, dask_cloudprovider.aws.ec2.EC2Cluster):  # type: ignore[misc]
+class EC2Cluster(CloudCluster[Ec2Settings]):
     """dask-cloudprovider's keywords, dask-rig's options, and those in docs/cloud.md."""
 
-    config_section, type_keywords = "ec2", ("instance_type", "worker_instance_type")
+    settings_class = Ec2Settings
 
-    def make_provider(self) -> Provider:
-        return provider_at(self.region)
+    def make_provider(self, settings: Ec2Settings) -> Ec2:
+        return Ec2(settings.region)

@@ -1,5 +1,6 @@
 """What the cluster classes of all the clouds share."""
 
+import abc
 import asyncio
 import contextlib
 import json
@@ -7,18 +8,20 @@ import logging
 import os
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Unpack
 
 from dask.utils import format_time
-from distributed import Scheduler
+from distributed import Scheduler, Security
+from distributed.comm.addressing import parse_host_port
 
-from dask_rig._upstream import cloudprovider
 from dask_rig._upstream.distributed import Server
-from dask_rig.cloud import machines, shipping
-from dask_rig.cloud.orders import Orders, Terms, take_types
-from dask_rig.cloud.provider import Provider
+from dask_rig.cloud import bundle, vms
+from dask_rig.cloud.delivery import DeliveryKeys, Sender
+from dask_rig.cloud.provider import CloudSettings, Provider
+from dask_rig.cloud.vm_specs import VmSpecs
 from dask_rig.deploy import scheduler
 from dask_rig.deploy.base import POLL_SECONDS
 from dask_rig.deploy.grouped import GroupCluster, take_timing
@@ -33,6 +36,7 @@ from dask_rig.deploy.remote import (
 from dask_rig.errors import LaunchError, OptionError, UnknownOptionError, nearest
 from dask_rig.network import keys
 from dask_rig.options import Options, values
+from dask_rig.options.command_line import pack
 from dask_rig.planning import plan
 from dask_rig.scaling.policy import GroupSize
 
@@ -44,29 +48,23 @@ logger = logging.getLogger("dask_rig")
 _PORT = 8786
 _ABANDON_TIMEOUT = "30m"
 _BEAT_SECONDS = 10.0
-# dask-cloudprovider or SpecCluster has these too, with another meaning.
-_OURS = {"workers", "worker", "scheduler", "security", "protocol", "worker_class", "worker_options"}
+_vendor = values.one_of("nvidia", "amd", "none")
+_CLUSTER_KEYWORDS = (
+    *("name", "asynchronous", "loop", "silence_logs"),
+    *("scheduler_sync_interval", "shutdown_on_close"),
+)
 
-_open: "weakref.WeakSet[CloudCluster]" = weakref.WeakSet()
+_open: "weakref.WeakSet[CloudCluster[Any]]" = weakref.WeakSet()
 
 
-class CloudCluster(GroupCluster):
-    """Goes in front of one of dask-cloudprovider's classes, which reads its keywords and config."""
+class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
+    """A scheduler on one VM, and workers on others. See docs/cloud.md."""
 
-    #: Its part of dask-cloudprovider's config.
-    config_section: ClassVar[str]
-    #: The keywords that can name the workers' type of VM.
-    type_keywords: ClassVar[tuple[str, ...]]
+    settings_class: type[CloudSettings]
     group_unit = "vms"
     may_outlive_our_connection = True
     # It has a wait of its own, which allows for VMs that cannot be had.
     waits_for_first_workers = False
-    # dask-cloudprovider's own.
-    worker_options: dict[str, Any]
-    scheduler_class: Any
-    scheduler_options: dict[str, Any]
-    scheduler_comm: Any
-    uuid: str
 
     def __init__(
         self,
@@ -82,8 +80,9 @@ class CloudCluster(GroupCluster):
     ) -> None:
         given: dict[str, Any] = dict(rest)
         target, timing = self.parse_target("", {"n_workers": n_workers}), take_timing(given)
-        settings = scheduler.settings_among(given, given.pop("scheduler_options", None))
-        stock_names = keywords_of(type(self).__mro__) - _OURS
+        for_scheduler = scheduler.settings_among(given, given.pop("scheduler_options", None))
+        for_cluster = {name: given.pop(name) for name in _CLUSTER_KEYWORDS if name in given}
+        stock_names = self.settings_class.keywords()
         stock = {name: given.pop(name) for name in stock_names & given.keys()}
         given = {
             **without_launcher_class(given.pop("worker_class", None)),
@@ -93,109 +92,93 @@ class CloudCluster(GroupCluster):
         refuse_near_misses(given, stock_names)
         if values.checked("workers_per_vm", values.worker_count, workers_per_vm) is not None:
             given["n_workers"] = workers_per_vm
-        options, self._written = remote_options(given)
-        stock["env_vars"] = values.checked("env_vars", values.mapping, stock.get("env_vars") or {})
-        stock["docker_image"] = (
-            stock.get("docker_image")
-            or cloudprovider.chosen_in_config(f"{self.config_section}.docker_image")
-            or shipping.matching_image()
-        )
+        options, written = remote_options(given)
+        settings = self.settings_class.read(stock)
+        settings.docker_image = settings.docker_image or bundle.matching_image()
         if abandon_timeout is None:
-            abandon_timeout = _ABANDON_TIMEOUT if stock.get("shutdown_on_close", True) else "never"
+            is_kept = not for_cluster.get("shutdown_on_close", True)
+            abandon_timeout = "never" if is_kept else _ABANDON_TIMEOUT
         self._abandon_seconds = values.checked("abandon_timeout", _time_or_never, abandon_timeout)
-        self._terms = Terms(
-            types=take_types(stock, self.type_keywords),
-            vendor=values.checked("gpu_vendor", values.one_of("nvidia", "amd", "none"), gpu_vendor),
-            spot=values.checked("spot", values.boolean, spot),
-            fall_back=values.checked("on_demand_fallback", values.boolean, on_demand_fallback),
-            self_delete=values.checked("self_delete", values.boolean, self_delete),
-            patience=timing.join,
-        )
+        security = keys.security_across_hosts(options)
+        for_scheduler = _scheduler_settings(for_scheduler, options, security)
+        self._dashboard_address = for_scheduler["dashboard_address"]
 
-        self._security = keys.security_across_hosts(options)
-        settings = scheduler.reachable_settings(
-            {"port": _PORT, **settings}, options, self._security
+        #: In the tag of each of its VMs.
+        self.uuid = uuid.uuid4().hex[:8]
+        self._patience, delivery_keys = timing.join, DeliveryKeys.issue()
+        provider = self._provider = self.make_provider(settings)
+        specs = self._specs = VmSpecs(
+            provider=provider,
+            settings=settings,
+            cluster=self.uuid,
+            receiver_files=delivery_keys.receiver_files,
+            patience=timing.join,
+            worker_ports=options.worker_port or (),
+            gpu_vendor=values.checked("gpu_vendor", _vendor, gpu_vendor),
+            spot=values.checked("spot", values.boolean, spot) or settings.asks_for_spot,
+            on_demand_fallback=values.checked(
+                "on_demand_fallback", values.boolean, on_demand_fallback
+            ),
+            self_delete=values.checked("self_delete", values.boolean, self_delete),
         )
-        del settings["security"]
-        _refuse_bad_settings(settings)
-        self._dashboard_address = settings["dashboard_address"]
-        self._scheduler_settings = settings
-        self._machines = machines.Machines(self._make_vm, lambda: self._orders.provider)
-        self.set_up_fleet(self._machines, timing, options, _known_shape(options), target)
+        written = {**_worker_defaults(specs, options), **written}
+        packed = pack({**written, "security": Security(**keys.as_text(security, "worker"))})
+        for_main = {
+            "scheduler": for_scheduler,
+            "security": keys.as_text(security, "scheduler"),
+            "sender_keys": delivery_keys.sender,
+            "patience": timing.join,
+            "abandon_timeout": self._abandon_seconds,
+        }
+        content = bundle.for_scheduler(settings, for_main, {"options": packed})
+        host = parse_host_port((for_scheduler.get("host") or "").rpartition("://")[2], 0)[0]
+        scheduler_vm = {
+            "provider": provider,
+            "vm": vms.Vm(provider, specs.for_scheduler(host, for_scheduler["port"])),
+            "sender": Sender(delivery_keys.sender, content),
+            "protocol": for_scheduler["protocol"],
+            "patience": timing.join,
+        }
+        self._vms = vms.VmBackend(provider, self._make_vm, self._send_bundle)
+        self.set_up_fleet(self._vms, timing, options, _known_shape(options), target)
         _open.add(self)
         with self.starting():
-            # Given keys, dask-cloudprovider would write them into this program's Dask config.
-            super().__init__(  # type: ignore[no-untyped-call,call-arg]
-                security=False, protocol=settings["protocol"], **self.adjusted(stock)
+            super().__init__(
+                scheduler={"cls": vms.SchedulerVm, "options": scheduler_vm},
+                security=security,
+                **for_cluster,
             )
 
-    def adjusted(self, stock: dict[str, Any]) -> dict[str, Any]:
-        """The keywords for dask-cloudprovider's class."""
-        return stock
-
-    def make_provider(self) -> Provider:
-        """Called once dask-cloudprovider's class has read its settings."""
-        raise NotImplementedError
-
-    def before_start(self) -> None:
-        super().before_start()
-        if self.scheduler is not None:
-            return
-        self.security, provider = self._security, self.make_provider()
-        self._orders = orders = Orders(provider, self, self._terms)
-        written = dict(self._written)
-        if orders.workers_have_gpus:
-            # Rather an error than CPU workers on a GPU that is being paid for.
-            written.setdefault("gpus", "all")
-            _refuse_impossible_with_gpus(self.rig_options)
-        else:
-            _refuse_impossible_without_gpus(self.rig_options)
-        if orders.is_spot and provider.spot_drain:
-            written.setdefault("drain_timeout", provider.spot_drain)
-        self._parcel = shipping.make_parcel(written)
-        # So that they are refused, if they are to be, before anything is paid for.
-        orders.for_workers(self.name, "tls://255.255.255.255:65535")
-        vm = machines.Vm(
-            provider, orders.for_scheduler(self._scheduler_settings, self._abandon_seconds)
-        )
-        self.scheduler_class = lambda **_: machines.SchedulerVm(
-            provider, vm, self._scheduler_settings, self._terms.patience
-        )
+    @abc.abstractmethod
+    def make_provider(self, settings: CloudSettings) -> Provider[CloudSettings]: ...
 
     async def after_start(self) -> None:
-        try:
-            sending = self.scheduler_comm.rig_install(parcel=self._parcel)
-            await asyncio.wait_for(sending, self._terms.patience)
-        except Exception as error:
-            reason = str(error) or "there was no answer"
-            raise LaunchError(
-                f"dask-rig could not be put on the scheduler's VM: {reason}"
-            ) from error
         if self._abandon_seconds:
-            self.background.start(self._keep_claim(min(_BEAT_SECONDS, self._abandon_seconds / 5)))
+            self.background.start(self._keep_alive(min(_BEAT_SECONDS, self._abandon_seconds / 5)))
+        self.background.start(vms.delete_stopped(self._provider))
         await super().after_start()
         self._fleet.life.on("wait")
         await self._wait_for_first_vms()
         self._fleet.life.on("waited")
 
-    async def _keep_claim(self, seconds: float) -> None:
+    async def _keep_alive(self, seconds: float) -> None:
         while self._closing is None:
             await asyncio.sleep(seconds)
             with contextlib.suppress(OSError):
-                await self._scheduler_view.ask("rig_owner_is_alive")
+                await self._scheduler_view.ask("rig_keep_alive")
 
     async def _wait_for_first_vms(self) -> None:
         """Until each has joined or been refused, and one at least has joined."""
-        fleet, patience = self._fleet, self._terms.patience
+        fleet, patience = self._fleet, self._patience
         deadline, had_one = time.monotonic() + patience, False
         while not fleet.is_complete:
             self._raise_if_hopeless(fleet.wanted)
             joined = [g.ready_at is not None for g in fleet.groups.values() if not g.is_leaving]
             if any(joined) and not had_one:
                 # Only now may it be known how many are wanted.
-                had_one, self._machines.refusals = True, []
+                had_one, self._vms.refusals = True, []
                 fleet.try_afresh()
-            refusals = self._machines.refusals
+            refusals = self._vms.refusals
             if refusals and joined and all(joined) and len(joined) + len(refusals) >= fleet.wanted:
                 text = "starting with %d of %d VMs, and still asking for the rest (%s)"
                 logger.warning(text, len(joined), fleet.wanted, refusals[-1])
@@ -208,9 +191,11 @@ class CloudCluster(GroupCluster):
                 )
             await asyncio.sleep(POLL_SECONDS)
 
-    def _make_vm(self, name: str) -> machines.Vm:
-        orders = self._orders.for_workers(name, self.scheduler.address)
-        return machines.Vm(self._orders.provider, orders)
+    def _make_vm(self, name: str) -> vms.Vm:
+        return vms.Vm(self._provider, self._specs.for_workers(name, self.scheduler.address))
+
+    async def _send_bundle(self, host: str, port: int) -> None:
+        await self._scheduler_view.ask("rig_send_bundle", host=host, port=port)
 
 
 def _time_or_never(value: Any) -> float | None:
@@ -221,6 +206,18 @@ def _known_shape(options: Options) -> GroupSize | None:
     """Otherwise the first VM to join shows it."""
     count = len(options.workers or ()) or options.n_workers or 0
     return GroupSize(count + options.cpu_workers, 0, 0) if count > 0 else None
+
+
+def _worker_defaults(specs: VmSpecs[Any], options: Options) -> dict[str, Any]:
+    """What follows from the workers' type of VM. Raises if the options cannot work on it."""
+    drain = specs.spot and specs.provider.spot_drain
+    defaults = {"drain_timeout": drain} if drain else {}
+    if not specs.workers_have_gpus:
+        _refuse_impossible_without_gpus(options)
+        return defaults
+    _refuse_impossible_with_gpus(options)
+    # Rather an error than CPU workers on a GPU that is being paid for.
+    return {**defaults, "gpus": "all"}
 
 
 def _refuse_impossible_with_gpus(options: Options) -> None:
@@ -241,7 +238,11 @@ def _refuse_impossible_without_gpus(options: Options) -> None:
     plan(imagined_machine(cores, 2**50, 0), options)
 
 
-def _refuse_bad_settings(settings: Mapping[str, Any]) -> None:
+def _scheduler_settings(
+    given: Mapping[str, Any], options: Options, security: Security
+) -> dict[str, Any]:
+    settings = scheduler.reachable_settings({"port": _PORT, **given}, options, security)
+    del settings["security"]
     valid = keywords_of([Scheduler, Server])
     for name in settings.keys() - valid:
         raise UnknownOptionError(
@@ -253,6 +254,7 @@ def _refuse_bad_settings(settings: Mapping[str, Any]) -> None:
         json.dumps(settings)
     except TypeError as error:
         raise OptionError(f"scheduler_options can hold only what JSON can: {error}") from None
+    return settings
 
 
 def _close_at_exit() -> None:

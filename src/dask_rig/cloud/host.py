@@ -1,4 +1,4 @@
-"""Runs on a VM, outside its container, and sees that the VM ends when the container does.
+"""Runs on a VM: receives its bundle, runs its script, and ends the VM when the container ends.
 
 It travels in the user data, and has only the standard library of the OS's own Python.
 """
@@ -6,18 +6,30 @@ It travels in the user data, and has only the standard library of the OS's own P
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
+import re
+import socket
+import ssl
 import subprocess
+import sys
+import threading
 import time
 import urllib.request
+import zipfile
 from pathlib import Path
+from typing import IO
 
 #: On the console, where the client looks for it.
 FAILED = "dask-rig: this VM has failed"
+#: A bundle comes after its length, in this many bytes, and is answered with the receipt.
+LENGTH_BYTES, RECEIPT = 8, b"ok"
 # For the client to read the console, which is deleted with the VM.
 _LINGER_SECONDS = 180.0
+_FLUSH_SECONDS = 2.0
 _REQUEST_SECONDS, _DELETION_ROUNDS, _DELETION_PAUSE = 10.0, 8, 15.0
+_URL_PASSWORD = re.compile(rb"://[^/\s]+@")
 # The variable by which each cloud's SDK moves it, its usual place, and the headers that it wants.
 _METADATA = {
     "aws": ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "169.254.169.254", {}),
@@ -53,26 +65,75 @@ def delete_self(cloud: str, token: str, requests: list[list[str]]) -> None:
         time.sleep(_DELETION_PAUSE)
 
 
+def receive_bundle(folder: Path, host: str, port: int, patience: float) -> str | None:
+    """Returns what went wrong, if anything. Only a holder of the sender's key is listened to."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_verify_locations(folder / "sender-authority.pem")
+    context.load_cert_chain(folder / "receiver.pem")
+    deadline = time.monotonic() + patience
+    with socket.create_server((host, port)) as server:
+        while (left := deadline - time.monotonic()) > 0:
+            server.settimeout(left)
+            with contextlib.suppress(OSError), server.accept()[0] as plain:
+                plain.settimeout(_REQUEST_SECONDS)
+                with context.wrap_socket(plain, True) as peer, peer.makefile("rb") as stream:
+                    length = int.from_bytes(stream.read(LENGTH_BYTES), "big")
+                    if length and len(bundle := stream.read(length)) == length:
+                        server.close()  # The scheduler takes this port next.
+                        peer.sendall(RECEIPT)
+                        break
+        else:
+            return (
+                f"nothing reached its port {port} within {patience:g} s (join_timeout); check "
+                "that the firewall lets the VMs reach each other"
+            )
+    zipfile.ZipFile(io.BytesIO(bundle)).extractall(folder)
+    return None
+
+
+def _copy_to_console(output: IO[bytes]) -> None:
+    """Dask's image prints the packages that it is to install, and a URL can hold a token."""
+    for line in output:
+        sys.stdout.buffer.write(_URL_PASSWORD.sub(b"://***@", line))
+        sys.stdout.buffer.flush()
+
+
 def run_script(folder: Path, patience: float) -> str | None:
     """Returns what went wrong, if anything. The script makes `ready` when only running is left."""
-    script = subprocess.Popen(["sh", str(folder / "script")], stdin=subprocess.DEVNULL)
+    script = subprocess.Popen(
+        ["sh", str(folder / "script")],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    copier = threading.Thread(target=_copy_to_console, args=[script.stdout], daemon=True)
+    copier.start()
     with contextlib.suppress(subprocess.TimeoutExpired):
         script.wait(patience)
     if script.poll() is None and not (folder / "ready").exists():
         script.kill()
+        script.wait()
         return f"setting up took more than {patience:g} s (join_timeout)"
-    return f"exit status {script.returncode}" if script.wait() else None
+    script.wait()
+    copier.join(_FLUSH_SECONDS)  # A daemon that the script started may keep the pipe open.
+    return f"exit status {script.returncode}" if script.returncode else None
 
 
 def main(folder: Path) -> None:
     settings = json.loads((folder / "host.json").read_text())
+    patience = settings["patience"]
     try:
+        # The container's user may not be root, so only the folder keeps this VM's others out.
+        folder.chmod(0o700)
+        os.umask(0o022)
         # After a restart nothing would ever join the cluster.
         if not (folder / "started").exists():
             (folder / "started").touch()
-            if trouble := run_script(folder, settings["patience"]):
+            trouble = receive_bundle(folder, settings["host"], settings["port"], patience)
+            if trouble := trouble or run_script(folder, patience):
                 print(f"{FAILED}: {trouble}", flush=True)
-                time.sleep(min(_LINGER_SECONDS, settings["patience"]))
+                time.sleep(min(_LINGER_SECONDS, patience))
     finally:
         if settings["deletion"]:
             delete_self(**settings["deletion"])

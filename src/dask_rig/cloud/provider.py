@@ -3,11 +3,12 @@
 import abc
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from dask.utils import format_time
 
+from dask_rig.cloud.settings import Role, Settings
 from dask_rig.errors import LaunchError
 from dask_rig.scaling.backend import GroupStatus
 
@@ -18,6 +19,7 @@ OPERATION_SECONDS = 900.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 
 Outcome = TypeVar("Outcome")
+CloudSettings = TypeVar("CloudSettings", bound=Settings)
 
 
 class UnavailableError(LaunchError):
@@ -25,18 +27,22 @@ class UnavailableError(LaunchError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class VmSpec(Generic[CloudSettings]):
     name: str
     cluster: str
+    role: Role
     type: str
     is_spot: bool
+    #: Whether its script installs NVIDIA's driver, if the OS has none.
+    installs_driver: bool
     #: Whether it is to have the right to delete itself.
     deletes_itself: bool
-    #: Whether it has failed if it is refused that right.
-    insists_on_that: bool
-    user_data: bytes
-    #: What dask-cloudprovider's class made of its keywords and config, for this role.
-    settings: Mapping[str, Any]
+    #: Whether anyone may delete it once it has stopped.
+    is_disposable: bool
+    user_data: str = field(repr=False)
+    #: Where it waits for its bundle.
+    delivery_port: int
+    settings: CloudSettings
 
 
 class Addresses(NamedTuple):
@@ -46,7 +52,7 @@ class Addresses(NamedTuple):
     public: str | None
 
 
-class Listed(NamedTuple):
+class ListedVm(NamedTuple):
     cluster: str
     name: str
     state: str
@@ -56,27 +62,23 @@ class Listed(NamedTuple):
     place: str
 
 
-class Provider(abc.ABC):
+class Provider(abc.ABC, Generic[CloudSettings]):
     name: ClassVar[str]
-    #: Of the workers' type of VM, in an order's settings.
-    type_key: ClassVar[str]
-    most_user_data: ClassVar[int]
+    #: The default of `self_delete`.
+    vms_delete_themselves: ClassVar[bool] = False
     #: For a drain on a spot VM, where the notice allows more than the usual.
     spot_drain: ClassVar[str | None] = None
 
-    @abc.abstractmethod
-    def gpu_vendor(self, type: str, settings: Mapping[str, Any]) -> str | None:
-        """ "nvidia", "amd" or None."""
-
-    def encoded(self, user_data: str) -> bytes:
-        return user_data.encode()
-
-    def self_deletion(self, name: str) -> dict[str, Any] | None:
+    def self_deletion(self, name: str, settings: CloudSettings) -> dict[str, Any] | None:
         """For `host.delete_self`, where powering off does not end every charge."""
         return None
 
+    def disposable(self) -> list[str]:
+        """The names of VMs, of any cluster, that have stopped and could not delete themselves."""
+        return []
+
     @abc.abstractmethod
-    def create(self, order: Order) -> Addresses:
+    def create(self, spec: VmSpec[CloudSettings]) -> Addresses:
         """Returns once it runs. Whatever it raises, `destroy` is called next."""
 
     @abc.abstractmethod
@@ -91,7 +93,7 @@ class Provider(abc.ABC):
     def console(self, name: str) -> str: ...
 
     @abc.abstractmethod
-    def tagged(self) -> list[Listed]:
+    def tagged(self) -> list[ListedVm]:
         """All that any cluster has left here."""
 
 

@@ -1,25 +1,19 @@
-"""What cloud-init is given: files that only root can read, and one command.
+"""What cloud-init is given: a few files, and one command.
 
-No secret is on a command line, since Dask's image prints its own to the console.
+Anyone who may look at a VM can read these, so all that the user wrote goes in its bundle instead.
 """
 
-import base64
 import json
 import shlex
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import dask.config
 import yaml
 
-from dask_rig.deploy.remote import forwarded_config
+from dask_rig.cloud.settings import Settings, Vendor
 
-_PROGRAM = "DASK_RIG_BOOT"
-_UNPACK = (
-    f"import base64,os,zlib;exec(zlib.decompress(base64.b64decode(os.environ.pop('{_PROGRAM}'))))"
-)
+_RUN_BOOT = "import runpy,sys;runpy.run_path(sys.argv[1])['main'](sys.argv[2])"
 # An init reaps orphans, and the host's /dev/shm has room for loaders' batches.
 _ALWAYS = ("--net=host", "--init", "--ipc=host")
 _FOR_GPUS = {"nvidia": ["--gpus=all"], "amd": ["--device=/dev/kfd", "--device=/dev/dri"]}
@@ -46,23 +40,23 @@ if ! command -v nvidia-ctk >/dev/null; then
   add nvidia-container-toolkit
   systemctl restart docker
 fi"""
+# Docker does not know of the devices that --gpus adds, so `systemctl daemon-reload` takes away
+# those that are not named too. The first line makes their files, and older runc needs the links.
+_NVIDIA_DEVICES = """\
+nvidia-container-cli --load-kmods info >/dev/null 2>&1
+nvidia-ctk system create-dev-char-symlinks --create-all >/dev/null 2>&1
+for node in /dev/nvidia* /dev/nvidia-caps/*; do
+  [ ! -c "$node" ] || set -- "--device=$node" "$@"
+done"""
 
 
-def render(
-    name: str,
-    settings: Mapping[str, Any],
-    vendor: str | None,
-    for_boot: Mapping[str, Any],
-    for_host: Mapping[str, Any],
-) -> str:
-    """`settings` are dask-cloudprovider's; the last two go to `boot` and `host`."""
+def render(name: str, own_files: Mapping[str, str]) -> str:
+    """`own_files` are those that `host` looks for, by name."""
     folder = f"/var/lib/dask-rig/{name}"
     run_host = f"python3 {folder}/host.py"
     files = {
-        f"{folder}/environment": _environment(for_boot),
-        f"{folder}/script": script(settings, vendor, bool(for_boot.get("spot_on"))),
-        f"{folder}/host.json": json.dumps(for_host),
-        f"{folder}/host.py": _source("host"),
+        **{f"{folder}/{file}": text for file, text in own_files.items()},
+        f"{folder}/host.py": Path(__file__).with_name("host.py").read_text(encoding="utf-8"),
         # Commands run only on the first boot.
         "/var/lib/cloud/scripts/per-boot/dask-rig": (
             f"#!/bin/sh\n[ ! -e {folder}/started ] || {run_host}\n"
@@ -77,34 +71,25 @@ def render(
     return f"#cloud-config\n{yaml.safe_dump(config, width=2**20)}"
 
 
-def script(settings: Mapping[str, Any], vendor: str | None, is_spot: bool) -> str:
-    """Sets the VM up, and runs its container. It holds no key of ours."""
+def script(
+    settings: Settings, vendor: Vendor | None, is_spot: bool, identity: Mapping[str, Any]
+) -> str:
+    """Sets the VM up, and runs its container, in which `boot` is given `identity`."""
     lines = ['dask_rig_folder="${0%/*}"']
-    if settings["bootstrap"]:
+    if settings.bootstrap:
         lines += [_DOCKER, _NVIDIA] if vendor == "nvidia" else [_DOCKER]
-    for line in settings["extra_bootstrap"] or ():
-        lines.append(line if isinstance(line, str) else shlex.join(map(str, line)))
+    lines.append('. "$dask_rig_folder/user-script"')
+    if vendor == "nvidia":
+        lines.append(_NVIDIA_DEVICES)
     flags = [*_ALWAYS, *_FOR_GPUS.get(vendor or "", ()), *(_FOR_SPOT if is_spot else ())]
-    for variable, value in settings["env_vars"].items():
-        flags += ["-e", f"{variable}={value}"]
-    image = shlex.quote(settings["docker_image"])
+    image, shared = shlex.quote(str(settings.docker_image)), '"$dask_rig_folder/container"'
     return "\n".join(
         [
             *lines,
             f"docker image inspect {image} >/dev/null 2>&1 || docker pull --quiet {image}",
             ': >"$dask_rig_folder/ready"',
             f'docker run {shlex.join(flags)} --env-file "$dask_rig_folder/environment" '
-            f"{settings['docker_args'] or ''} {image} python -c {shlex.quote(_UNPACK)}\n",
+            f'-v {shared}:{shared} "$@" {image} python -c {shlex.quote(_RUN_BOOT)} '
+            f"{shared}/dask_rig/cloud/boot.py {shlex.quote(json.dumps(identity))}\n",
         ]
     )
-
-
-def _environment(for_boot: Mapping[str, Any]) -> str:
-    program = f"{_source('boot')}\nimport json\nmain(json.loads({json.dumps(for_boot)!r}))\n"
-    encoded = base64.b64encode(zlib.compress(program.encode(), 9)).decode()
-    config = dask.config.serialize(forwarded_config())
-    return f"{_PROGRAM}={encoded}\nDASK_INTERNAL_INHERIT_CONFIG={config}\n"
-
-
-def _source(module: str) -> str:
-    return Path(__file__).with_name(f"{module}.py").read_text(encoding="utf-8")

@@ -32,6 +32,13 @@ class Cloud:
         #: Each such pair that was asked for, for a worker.
         self.asked = []
         self.boots = True
+        #: The name and user data of each VM that was made.
+        self.made = []
+        #: The limit on requests that make VMs: a bucket of this size, refilled at this rate.
+        self.rate_limit, self.throttled = None, 0
+        self._full_at = 0.0
+        #: How many requests that make a VM are to be carried out, and answered with an error.
+        self.replies_to_lose = 0
         self._lock = threading.RLock()
         self._servers = [
             make_server("127.0.0.1", 0, self._application(handler), threaded=True, ssl_context=keys)
@@ -61,10 +68,25 @@ class Cloud:
         self.asked.append((type, is_spot))
         return (type, is_spot) not in self.sold_out and len(self.workers()) < self.room
 
+    def is_throttled(self):
+        if not self.rate_limit:
+            return False
+        (size, rate), now = self.rate_limit, time.monotonic()
+        if self._full_at - now > (size - 1) / rate:
+            self.throttled += 1
+            return True
+        self._full_at = max(now, self._full_at) + 1 / rate
+        return False
+
+    def loses_reply(self):
+        self.replies_to_lose -= (is_lost := self.replies_to_lose > 0)
+        return is_lost
+
     def workers(self):
         return [name for name in self.names() if "-worker-" in name]
 
     def boot(self, name, user_data):
+        self.made.append((name, user_data))
         if self.boots:
             self.vms.boot(name, user_data, f"{self.metadata_url}/{name}")
 
@@ -93,6 +115,7 @@ class Aws(Cloud):
 
         self._moto = create_backend_app("ec2")
         self.backend = ec2_backends["123456789012"]["us-east-1"]
+        self._replies = {}
         super().__init__(vms)
 
     def instances(self):
@@ -119,12 +142,13 @@ class Aws(Cloud):
         is_ours = form["Action"] == "RunInstances" and name
         if is_ours:
             assert form["InstanceInitiatedShutdownBehavior"] == "terminate"
+            if self.is_throttled():
+                return self._error(503, "RequestLimitExceeded", "Request limit exceeded.")
+            if earlier := self._replies.get(form.get("ClientToken")):
+                return Response(earlier)
             is_spot = form.get("InstanceMarketOptions.MarketType") == "spot"
             if not self.has_capacity(name, form["InstanceType"], is_spot):
-                error = "<Code>InsufficientInstanceCapacity</Code><Message>sold out</Message>"
-                return Response(
-                    f"<Response><Errors><Error>{error}</Error></Errors></Response>", 400
-                )
+                return self._error(500, "InsufficientInstanceCapacity", "sold out")
         if form["Action"] == "GetConsoleOutput":
             text = base64.b64encode(self.console(names.get(form["InstanceId"])).encode()).decode()
             return Response(f"<Response><output>{text}</output></Response>")
@@ -136,7 +160,16 @@ class Aws(Cloud):
         if form["Action"] == "TerminateInstances":
             self.power_off(names.get(form["InstanceId.1"]))
         text = re.sub(r"(<privateIpAddress>)[^<]*", r"\g<1>127.0.0.1", done.text)
-        return Response(re.sub(r"(<ipAddress>)[^<]*", r"\1localhost", text), done.status_code)
+        text = re.sub(r"(<ipAddress>)[^<]*", r"\1localhost", text)
+        if is_ours and done.status_code == 200:
+            self._replies[form.get("ClientToken", "")] = text
+            if self.loses_reply():
+                return self._error(500, "InternalError", "lost")
+        return Response(text, done.status_code)
+
+    def _error(self, status, code, message):
+        error = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+        return Response(f"<Response><Errors>{error}</Errors></Response>", status)
 
     def metadata(self, name, path, request):
         if (request.method, path) == ("PUT", "latest/api/token"):
@@ -152,7 +185,9 @@ class Gcp(Cloud):
         from googleapiclient.discovery_cache import get_static_doc
 
         self._schemas = json.loads(get_static_doc("compute", "v1"))["schemas"]
-        self.instances, self._operations = {}, {}
+        self.instances, self._operations, self._replies = {}, {}, {}
+        #: How many operations that make a VM are to fail for a rate limit.
+        self.operations_to_throttle = 0
         super().__init__(vms)
 
     def names(self):
@@ -176,7 +211,7 @@ class Gcp(Cloud):
         self.instances[body["name"]] = {**body, **added}
 
     def _shown(self, name):
-        return {**self.instances[name], "status": "TERMINATED" if self.is_off(name) else "RUNNING"}
+        return {"status": "TERMINATED" if self.is_off(name) else "RUNNING", **self.instances[name]}
 
     def _operation(self, error=None):
         name = f"operation-{uuid.uuid4().hex}"
@@ -193,7 +228,13 @@ class Gcp(Cloud):
         path = re.sub(r"^/projects/p/(zones/us-east1-c/)?", "", request.path).split("/")
         match request.method, path:
             case "POST", ["instances"]:
-                return self._insert(request.json)
+                if self.is_throttled():
+                    return self._error(403, "rateLimitExceeded")
+                if (id := request.args.get("requestId", object())) not in self._replies:
+                    self._replies[id] = self._insert(request.json)
+                return self._error(503, "backendError") if self.loses_reply() else self._replies[id]
+            case "GET", ["machineTypes", type] if not type.endswith("-elsewhere"):
+                return reply({"name": type})
             case "GET", ["operations", name]:
                 return reply({"status": "DONE", **self._operations[name]})
             case "GET", ["instances"] | ["aggregated", "instances"]:
@@ -213,10 +254,32 @@ class Gcp(Cloud):
                 return self._operation()
         return reply({"error": {"message": "not found"}}, 404)
 
+    def _error(self, status, reason):
+        return reply({"error": {"message": reason, "errors": [{"reason": reason}]}}, status)
+
+    def _is_invalid(self, body, type, is_spot):
+        series, disk = type.partition("-")[0], body["disks"][0]["initializeParams"]
+        # With none named, the first two generations get pd-standard, and others one that suits.
+        kind = disk.get("diskType", "pd-standard" if series[1] in "12" else "").rpartition("/")[2]
+        migrates = body["scheduling"]["onHostMaintenance"] == "MIGRATE"
+        return (
+            type.endswith("-elsewhere")
+            or (kind == "pd-standard" and (series == "g2" or series[1] not in "12"))
+            or (kind.startswith("pd-") and series[1] == "4")
+            or (series == "e2" and not migrates and not is_spot)
+        )
+
     def _insert(self, body):
         self.check(body, {"$ref": "Instance"})
         type = body["machineType"].rpartition("/")[2]
         is_spot = body["scheduling"].get("provisioningModel") == "SPOT"
+        if self._is_invalid(body, type, is_spot):
+            return self._error(400, "invalid")
+        if body["name"] in self.instances:
+            return self._error(409, "alreadyExists")
+        if self.operations_to_throttle:
+            self.operations_to_throttle -= 1
+            return self._operation({"code": "RESOURCE_OPERATION_RATE_EXCEEDED"})
         if body["disks"][0]["initializeParams"]["sourceImage"].endswith("/missing"):
             return self._operation({"code": "RESOURCE_NOT_FOUND", "message": "no such image"})
         if not self.has_capacity(body["name"], type, is_spot):
@@ -243,6 +306,8 @@ class Azure(Cloud):
         self.resources = {}
         self.subnet = {"defaultOutboundAccess": False}
         self.may_assign_roles = True
+        #: What the one role of any identity that the user names allows.
+        self.actions = []
         self._rights, self._reserved = set(), set()
         super().__init__(vms, tls)
 
@@ -270,8 +335,8 @@ class Azure(Cloud):
         self.resources[id] = {"id": id, "name": id.rpartition("/")[2], **body}
         return self.resources[id]
 
-    def _error(self, status, code):
-        return reply({"error": {"code": code, "message": "refused"}}, status)
+    def _error(self, status, code, **headers):
+        return reply({"error": {"code": code, "message": "refused"}}, status, **headers)
 
     def api(self, request):
         id, method = request.path, request.method
@@ -286,6 +351,10 @@ class Azure(Cloud):
             return reply({**subnet, "properties": self.subnet})
         if kind == "networkSecurityGroups":
             return reply({"id": id})
+        if name == "roleAssignments":
+            return reply({"value": [{"properties": {"roleDefinitionId": "/roleDefinitions/r"}}]})
+        if kind == "roleDefinitions":
+            return reply({"properties": {"permissions": [{"actions": self.actions}]}})
         if kind == "roleAssignments":
             if not self.may_assign_roles:
                 return self._error(403, "AuthorizationFailed")
@@ -297,6 +366,13 @@ class Azure(Cloud):
             return reply({"status": "Succeeded"} if name == "done" else failed)
         if name in ("virtualMachines", "networkInterfaces", "publicIPAddresses"):
             return reply({"value": [r for at, r in self.resources.items() if f"/{name}/" in at]})
+        if method == "PUT" and kind == "virtualMachines":
+            if self.is_throttled():
+                return self._error(429, "OperationNotAllowed", **{"Retry-After": "1"})
+            if id in self.resources:
+                return reply(self.resources[id])
+            made = self._put(id, kind, name, request.json)
+            return self._error(500, "InternalServerError") if self.loses_reply() else made
         if method == "PUT":
             return self._put(id, kind, name, request.json)
         if method == "DELETE" and kind == "networkInterfaces" and name in self._reserved:
@@ -322,7 +398,9 @@ class Azure(Cloud):
         elif kind == "networkInterfaces":
             properties["ipConfigurations"][0]["properties"]["privateIPAddress"] = "127.0.0.1"
         else:
-            body.get("identity", {})["principalId"] = name
+            identity = body.get("identity", {})
+            for each in identity.get("userAssignedIdentities", {}).values() or [identity]:
+                each["principalId"] = name
             # One that cannot be allocated is kept all the same, as a VM that has failed.
             size = properties["hardwareProfile"]["vmSize"]
             if self.has_capacity(name, size, properties.get("priority") == "Spot"):

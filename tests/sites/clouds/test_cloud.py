@@ -1,18 +1,20 @@
 """Cloud clusters, through the providers' real SDKs. Each VM runs its real user data."""
 
 import asyncio
-import base64
 import copy
 import dataclasses
+import importlib
+import inspect
 import json
+import logging
 import multiprocessing
 import os
 import re
-import secrets
+import ssl
 import subprocess
 import sys
 import time
-import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import dask.config
 import distributed
@@ -26,9 +28,23 @@ from support.processes import wait_until
 
 import dask_rig
 from dask_rig import LaunchError, OptionError, cli, here
-from dask_rig.cloud import GCPCluster, boot, shipping, user_data
+from dask_rig.cloud import GCPCluster, boot, bundle, host, user_data
+from dask_rig.cloud.aws import Ec2Settings
+from dask_rig.cloud.delivery import Sender
+from dask_rig.cloud.provider import UnavailableError
 
 AWKWARD = "a b'c\"d$HOME;`x`: é #"
+SECRET = "hush-4e1d"
+WITH_SECRETS = {
+    "env": {"OWN": f"{SECRET}-env"},
+    "config": {"mine.own": f"{SECRET}-config"},
+    "env_vars": {
+        "ONE_LINE": f"{SECRET}-one",
+        "TWO_LINES": f"{SECRET}\ntwo",
+        "EXTRA_PIP_PACKAGES": f"git+https://me:{SECRET}@example.com/x",
+    },
+    "extra_bootstrap": [f"export LOGGED_IN={SECRET}-login"],
+}
 
 
 def rig(*arguments, **settings):
@@ -44,29 +60,36 @@ def scatter_to_each(client):
     return held, client.gather(held)
 
 
-def sent_to(vm):
-    (file,) = [file for path, file in vm.files.items() if path.endswith("environment")]
-    assert file["permissions"] == "0700"
-    program, config = (line.partition("=")[2] for line in file["content"].splitlines())
-    return f"{zlib.decompress(base64.b64decode(program)).decode()}{dask.config.deserialize(config)}"
-
-
 def as_a_laptop(cloud):
     """The head of a script. The SDK is loaded first, since it has its own way on each system."""
     return f"import dask_cloudprovider.{cloud.name}, support.as_a_laptop"
 
 
-def assert_each_has_only_its_own_key(cluster, vms):
-    security = cluster.security
+def assert_secrets_arrive_and_show_nowhere(cluster, client, vms, printed):
+    def found():
+        names = ("ONE_LINE", "TWO_LINES", "LOGGED_IN")
+        return [*map(os.environ.get, names), dask.config.get("mine.token")]
+
+    expected = [f"{SECRET}{end}" for end in ("-one", "\ntwo", "-login", "-dask")]
+    assert client.run_on_scheduler(found) == expected
+    own = client.run(lambda: [*found(), os.environ["OWN"], dask.config.get("mine.own")])
+    assert list(own.values()) == [[*expected, f"{SECRET}-env", f"{SECRET}-config"]] * 2
+
+    shown = [printed, cluster._repr_html_(), client._repr_html_(), cluster.get_logs()]
+    shown += [cluster, vars(cluster), client.scheduler_info(), client.get_events()]
+    shown += client.run(here).values()
+    for vm in vms.values():
+        assert "pip install git+https://***@example.com/x" in vm.console
+        shown += [vm.user_data, vm.console, vm.command_lines]
+        # Nothing is hidden by an encoding, since the only long words are in the receiver's keys.
+        plain = [file["content"] for path, file in vm.files.items() if not path.endswith(".pem")]
+        assert not re.search(r"[\w+=]{60}", "".join([*plain, vm.console, vm.command_lines]))
     roles = ("client", "scheduler", "worker")
-    keys = {role: getattr(security, f"tls_{role}_key").splitlines()[1] for role in roles}
-    assert len(set(keys.values())) == 3
-    parcel = cluster.sync(cluster.scheduler_comm.rig_parcel)
-    assert b"PRIVATE" not in zlib.decompress(base64.b64decode(parcel["options"]))
-    for name, vm in vms.items():
-        assert [role for role in roles if keys[role] in sent_to(vm)] == [name.split("-")[2]]
-        assert "+ exec python" in vm.console
-        assert not re.search(r"[\w+/]{60}|PRIVATE", vm.console + "".join(vm.flags))
+    keys = [getattr(cluster.security, f"tls_{role}_key").splitlines()[1] for role in roles]
+    assert len(set(keys)) == 3
+    for text in map(str, shown):
+        assert not [text[: text.index(each)][-200:] for each in (SECRET, *keys) if each in text]
+    assert not any(keys[0] in str(vm.settings) for vm in vms.values())
 
 
 def test_ec2_scales_by_whole_vms_keeps_the_data_and_replaces_a_lost_one(aws, vms):
@@ -96,7 +119,6 @@ def test_ec2_scales_by_whole_vms_keeps_the_data_and_replaces_a_lost_one(aws, vms
         held_keys = client.run(lambda dask_worker: dask_worker.security.tls_client_key)
         assert set(held_keys.values()) == {cluster.security.tls_worker_key}
         assert all(AWKWARD in vm.console and "--gpus=all" not in vm.flags for vm in vms.values())
-        assert_each_has_only_its_own_key(cluster, vms)
 
         cluster.scale(3)
         cluster.wait_for_workers(4, timeout=90)
@@ -118,16 +140,25 @@ def test_ec2_scales_by_whole_vms_keeps_the_data_and_replaces_a_lost_one(aws, vms
     assert aws.names() == []
 
 
-def test_spot_vms_fall_back_hand_over_on_a_notice_and_are_replaced(cloud, vms, tmp_path):
+def test_spot_vms_get_secrets_unseen_fall_back_hand_over_on_a_notice_and_are_replaced(
+    cloud, vms, tmp_path, caplog, capfd
+):
     first, second = cloud.gpu_types
     vms.environ = simulated_host(tmp_path, "gpus", 2)
     cloud.sold_out = {(first, True)}
     options = {cloud.type_keyword: [first, second], "spot": True, "on_demand_fallback": True}
-    with cloud.cluster(n_workers=2, **options) as cluster, Client(cluster) as client:
+    caplog.set_level(logging.DEBUG, "dask_rig")
+    with dask.config.set({"mine.token": f"{SECRET}-dask"}):
+        cluster = cloud.cluster(n_workers=2, debug=True, **options, **WITH_SECRETS)
+    with cluster, Client(cluster) as client:
         assert cloud.asked == [(first, True), (second, True)]
         assert sorted(slot.gpus[0].index for slot in client.run(here).values()) == [0, 1]
         assert ["--gpus=all" in vm.flags for vm in vms.values()] == [False, True]
-        assert_each_has_only_its_own_key(cluster, vms)
+        devices = [flag.rpartition("/")[2] for flag in vms[cloud.workers()[0]].flags]
+        assert {"nvidia0", "nvidiactl", "nvidia-uvm", "nvidia-cap1"} <= set(devices)
+        assert "nvidia-caps" not in devices
+        printed = [caplog.text, capfd.readouterr(), listed(cloud)]
+        assert_secrets_arrive_and_show_nowhere(cluster, client, vms, printed)
         assert sorted(vm["name"] for vm in listed(cloud)) == sorted(vms) == sorted(cloud.names())
 
         held, values = scatter_to_each(client)
@@ -170,6 +201,14 @@ def test_the_cluster_of_a_killed_client_finishes_its_work_and_then_ends_itself(
     time.sleep(3.5)
     assert len(cloud.names()) == 2
     (commands.folder / "finish").touch()
+    if cloud.name == "gcp":
+        # With no right to delete themselves they stop, and the next cluster deletes them.
+        stopped = cloud.names()
+        wait_until(lambda: all(map(cloud.is_off, stopped)), 60)
+        cloud.add({"name": "kept", "labels": {TAG: "other"}, "status": "TERMINATED"})
+        with cloud.cluster():
+            wait_until(lambda: set(stopped).isdisjoint(cloud.names()), 60)
+        assert cloud.instances.pop("kept")
     wait_until(lambda: not cloud.names(), 60, cloud.names)
     assert "no client and no work for 2.00 s" in next(iter(vms.values())).console
 
@@ -186,8 +225,7 @@ def test_a_program_that_exits_ends_its_vms_unless_they_are_to_outlive_it(gcp, vm
     commands.script(source)
     kept, forgotten = vms
     assert gcp.names() == [kept]
-    assert '"abandon_timeout": null' in sent_to(vms[kept])
-    assert '"abandon_timeout": 1800' in sent_to(vms[forgotten])
+    assert [vms[name].settings["abandon_timeout"] for name in (kept, forgotten)] == [None, 1800]
 
 
 def test_a_vm_that_cannot_be_had_does_not_end_the_start_but_one_that_fails_is_reported(
@@ -213,8 +251,9 @@ def test_a_vm_that_cannot_be_had_does_not_end_the_start_but_one_that_fails_is_re
 
 def test_a_start_for_which_no_vm_can_be_had_fails_in_time(gcp):
     class Impatient(GCPCluster):
-        async def share_script(self):  # The scheduler has had its time to boot.
-            self._terms = dataclasses.replace(self._terms, patience=1)
+        async def after_start(self):  # The scheduler has had its time to boot.
+            self._patience = 1
+            await super().after_start()
 
     gcp.room = 0
     with pytest.raises(LaunchError, match=r"no VM was to be had within 1.*sold out.*more types"):
@@ -266,14 +305,19 @@ def test_gcp_says_why_its_operation_failed(gcp):
 
 def test_azure_leaves_nothing_when_a_vm_could_not_end_itself_or_reach_out(azure):
     azure.boots = azure.may_assign_roles = False
-    with pytest.raises(LaunchError, match=r"right to delete itself.*self_delete=False"):
-        extra = {"license_type": "None", "tags": {"cost_centre": "7"}}
-        azure.cluster(self_delete=True, extra_vm_options=extra)
-    with (
-        pytest.warns(UserWarning, match="would go on costing"),
-        pytest.raises(LaunchError, match="did not answer"),
-    ):
-        azure.cluster(join_timeout=0.1)
+    extra = {"license_type": "None", "tags": {"cost_centre": "7"}}
+    own = {"identity": {"type": "SystemAssigned"}}
+    users = {"identity": {"type": "UserAssigned", "user_assigned_identities": {"/me": {}}}}
+    azure.actions = ["Microsoft.Storage/*", "*/read"]
+    for options in (extra, own, users):
+        with pytest.raises(LaunchError, match=r"right to delete itself.*self_delete=False"):
+            azure.cluster(extra_vm_options=options)
+        assert azure.names() == []
+    azure.actions = ["Microsoft.Compute/virtualMachines/*"]
+    for accepted in ({"self_delete": False}, {"extra_vm_options": users}):
+        with pytest.raises(LaunchError, match="did not answer"):
+            azure.cluster(join_timeout=0.1, **accepted)
+    assert "msi_res_id=/me" in azure.made[-1][1]
     with pytest.raises(LaunchError, match="has no way to the internet; give it a NAT gateway"):
         azure.cluster(
             subnet=f"{azure.GROUP}/x/virtualNetworks/v/subnets/first",
@@ -283,24 +327,121 @@ def test_azure_leaves_nothing_when_a_vm_could_not_end_itself_or_reach_out(azure)
     assert azure.names() == []
 
 
-def order_one_vm(cloud, **options):
-    """A worker's, for a cluster that is never started. Gives its provider and its name."""
-
-    async def order_and_vanish():
+def unstarted(cloud, **options):
+    async def make():
         cluster = cloud.cluster(asynchronous=True, **options)
         cluster.status = distributed.Status.closed
-        cluster.before_start()
-        (order,) = cluster._orders.for_workers("group", "tls://127.0.0.1:1")
-        cluster._orders.provider.create(order)
-        return cluster._orders.provider, order.name
+        return cluster
 
-    return asyncio.run(order_and_vanish())
+    return asyncio.run(make())
 
 
-def test_a_vm_whose_set_up_hangs_ends_itself(gcp, vms):
-    _, name = order_one_vm(gcp, join_timeout=1, extra_bootstrap=["exec sleep 20"])
+def make_worker_vm(cluster):
+    (spec,) = cluster._specs.for_workers("group", "tls://127.0.0.1:1")
+    cluster._provider.create(spec)
+    return spec.name
+
+
+def order_one_vm(cloud, **options):
+    """A worker's, for a cluster that is never started. Gives its provider and its name."""
+    cluster = unstarted(cloud, **options)
+    return cluster._provider, make_worker_vm(cluster)
+
+
+def test_a_vm_whose_set_up_hangs_or_that_is_sent_nothing_ends_itself(gcp, vms):
+    _, name = order_one_vm(gcp, join_timeout=1, self_delete=True)
     wait_until(lambda: not gcp.names())
-    assert "setting up took more than 1 s" in vms[name].console
+    assert re.search(r"nothing reached its port \d+ within 1 s", vms[name].console)
+
+    (vms.folder / "script").write_text("exec sleep 20")
+    assert host.run_script(vms.folder, 0.1) == "setting up took more than 0.1 s (join_timeout)"
+
+
+def test_the_key_in_a_vms_user_data_cannot_send_it_a_bundle(gcp, vms):
+    cluster = unstarted(gcp, extra_bootstrap=["echo has its bundle", "exit"])
+    vm = vms[make_worker_vm(cluster)]
+    port, own = json.loads(vm.file("host.json"))["port"], vm.file("receiver.pem")
+    real = cluster.scheduler_spec["options"]["sender"]
+    posing = Sender({"tls_ca_file": own, "tls_client_cert": own, "tls_client_key": own}, b"x")
+    posing._context.verify_mode = ssl.CERT_NONE
+
+    async def send():
+        async with asyncio.timeout(60):
+            while True:
+                try:
+                    await posing._send_once("127.0.0.1", port)
+                    pytest.fail("the VM took it")
+                except ConnectionRefusedError:
+                    await asyncio.sleep(0.1)
+                except (OSError, EOFError):
+                    break
+            await real.send("127.0.0.1", port)
+
+    asyncio.run(send())
+    wait_until(lambda: "has its bundle" in vm.console)
+
+
+def test_many_vms_at_once_wait_for_the_rate_limit_and_none_is_made_twice(cloud):
+    cloud.boots, cloud.rate_limit, cloud.replies_to_lose = False, (5, 2), 2
+    cloud.operations_to_throttle = 1
+    cluster = unstarted(cloud)
+    with ThreadPoolExecutor(14) as pool:
+        names = list(pool.map(make_worker_vm, [cluster] * 14))
+    assert cloud.throttled and not cloud.replies_to_lose
+    assert sorted(name for name, _ in cloud.made) == sorted(names) == sorted(cloud.names())
+
+
+def test_each_series_on_gcp_gets_a_disk_that_it_takes_and_gpus_only_if_it_has_them(gcp):
+    gcp.boots = False
+    cluster = unstarted(gcp)
+    with_gpus = ["g2-standard-4", "g4-standard-48", "a2-ultragpu-1g", "a3-highgpu-8g"]
+    for type in [*with_gpus, "g1-small", "e2-small", "n1-standard-1", "n4-standard-2", "c3d-x"]:
+        cluster._specs.settings.worker_machine_type = type
+        made = gcp.instances[make_worker_vm(cluster)]
+        assert ("--gpus=all" in gcp.made[-1][1]) == (type in with_gpus)
+        assert "auth/compute" not in json.dumps(made["serviceAccounts"])
+    cluster._specs.settings.worker_machine_type = "n1-elsewhere"
+    with pytest.raises(UnavailableError):
+        make_worker_vm(cluster)
+    with pytest.raises(LaunchError, match="invalid") as refusal:
+        order_one_vm(gcp, machine_type="n4-standard-2", disk_type="pd-standard")
+    assert refusal.type is LaunchError
+
+
+def test_azure_boots_without_secure_boot_where_we_build_the_driver(azure):
+    azure.boots = False
+
+    def profile(size="Standard_NC4as_T4_v3", **asked):
+        extra = {"security_profile": asked} if asked else {}
+        _, name = order_one_vm(azure, vm_size=size, bootstrap=True, extra_vm_options=extra)
+        return azure.resources[f"{azure.VMS}/{name}"]["properties"].get("securityProfile")
+
+    assert profile() == {"securityType": "Standard"}
+    assert profile("Standard_D2s_v5") is None
+    assert profile(security_type="TrustedLaunch")["uefiSettings"] == {"secureBootEnabled": False}
+    with pytest.raises(OptionError, match="Secure Boot would refuse"):
+        profile(security_type="TrustedLaunch", uefi_settings={"secure_boot_enabled": True})
+
+
+def test_keywords_come_before_the_config_and_a_roles_own_before_those_for_all():
+    def types(config, **given):
+        with dask.config.set({f"cloudprovider.ec2.{key}": config[key] for key in config}):
+            settings = Ec2Settings.read(given)
+        return [*settings.types("scheduler"), *settings.types("worker")]
+
+    assert types({}, worker_instance_type=["a", "b"]) == ["t2.micro", "a", "b"]
+    assert types({"instance_type": "a", "worker_instance_type": "b"}) == ["a", "b"]
+    assert types({"worker_instance_type": "b"}, instance_type="c") == ["c", "c"]
+    assert Ec2Settings.read({}).docker_image is None
+    assert set(Ec2Settings.read({"volume_tags": {"a": "b"}}).volume_tags) == {"a", "createdBy"}
+
+
+@pytest.mark.parametrize("name", dask_rig.cloud.__all__)
+def test_every_keyword_of_dask_cloudproviders_class_is_taken(name):
+    ours = getattr(dask_rig.cloud, name)
+    module = importlib.import_module(f"dask_cloudprovider.{ours.__module__.rpartition('.')[2]}")
+    taken = ours.settings_class.keywords() | set(inspect.signature(ours).parameters)
+    assert set(inspect.signature(getattr(module, name)).parameters) - taken == {"kwargs"}
 
 
 def test_dask_cloudproviders_keywords_reach_each_cloud(aws, gcp, azure):
@@ -416,10 +557,13 @@ def test_options_are_checked_before_any_vm_is_paid_for(aws):
         ({"instance_type": ["g5.xlarge", "m6i.large"]}, "only some of"),
         ({"on_demand_fallback": True}, "add spot=True"),
         ({"abandon_timeout": "soon"}, "bad abandon_timeout"),
-        ({"env_vars": {"LONG": secrets.token_hex(12000)}}, "the provider takes 16,384"),
+        ({"instance_type": "a", "worker_instance_type": "b"}, "not both"),
+        ({"env_vars": [f"TOKEN={SECRET}"]}, "must be a mapping"),
+        ({"env_vars": {f"TOKEN={SECRET}": ""}}, "cannot set 'TOKEN'"),
     ]:
-        with pytest.raises(OptionError, match=complaint):
+        with pytest.raises(OptionError, match=complaint) as refusal:
             aws.cluster(n_workers=1, join_timeout=1, **options)
+        assert SECRET not in str(refusal.value)
     assert aws.backend.all_instances() == []
 
 
@@ -442,27 +586,25 @@ def test_the_stock_cluster_is_given_a_command_that_fills_a_vm(aws, commands, sch
 
 def test_the_default_image_matches_this_program(monkeypatch):
     python = "{}.{}".format(*sys.version_info)
-    assert shipping.matching_image() == f"ghcr.io/dask/dask:{distributed.__version__}-py{python}"
+    assert bundle.matching_image() == f"ghcr.io/dask/dask:{distributed.__version__}-py{python}"
     monkeypatch.setattr(distributed, "__version__", "2030.1.0+4.gabc")
     with pytest.raises(OptionError, match="give a docker_image"):
-        shipping.matching_image()
+        bundle.matching_image()
 
 
 def test_the_script_that_installs_docker_and_the_driver_parses():
-    settings = {"bootstrap": True, "extra_bootstrap": None, "env_vars": {}, "docker_args": ""}
-    script = user_data.script({**settings, "docker_image": "x"}, "nvidia", True)
+    script = user_data.script(Ec2Settings.read({"docker_image": "x"}), "nvidia", True, {})
     assert "nvidia-container-toolkit" in script
     subprocess.run(["sh", "-n"], input=script, text=True, check=True, timeout=30)
 
 
-def test_only_missing_dependencies_are_installed_and_never_dask_rig_by_name(tmp_path):
-    parcel = shipping.make_parcel({})
-    assert any(text.startswith("cuda-bindings") for text in parcel["requirements"])
-    assert not any(text.startswith(("dask-rig", "bokeh")) for text in parcel["requirements"])
+def test_only_missing_dependencies_are_installed_and_never_dask_rig_by_name():
+    listed = bundle.requirements()
+    assert any(text.startswith("distributed") for text in listed)
+    assert not any(text.startswith(("dask-rig", "bokeh")) for text in listed)
     for change, complaint in [
         ({"requirements": ["distributed>=9999"]}, "and dask-rig needs distributed>=9999"),
         ({"oldest_python": (4, 0)}, "too old for dask-rig"),
     ]:
         with pytest.raises(RuntimeError, match=complaint):
-            boot.install({**parcel, **change}, str(tmp_path))
-    assert not list(tmp_path.iterdir())
+            boot.install_requirements({"oldest_python": (3, 11), "requirements": [], **change})

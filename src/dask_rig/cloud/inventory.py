@@ -4,11 +4,12 @@ import importlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import dask.config
 
-from dask_rig.cloud import machines
-from dask_rig.cloud.provider import Listed, Provider
+from dask_rig.cloud import vms
+from dask_rig.cloud.provider import ListedVm, Provider
 from dask_rig.errors import LaunchError, OptionError, RigError, missing_extra
 
 # For each cloud, the words that say where to look, and the config that may hold each.
@@ -19,7 +20,7 @@ _PLACES = {
 }
 _AT_ONCE = 32
 
-Found = tuple[Provider, Listed]
+Found = tuple[Provider[Any], ListedVm]
 
 
 def find(clouds: Collection[str], where: Mapping[str, str | None]) -> list[Found]:
@@ -53,5 +54,5 @@ def _is_configured(cloud: str) -> bool:
 def end(found: Sequence[Found]) -> list[BaseException | None]:
     """What went wrong with each. One that fails does not spare the others."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        endings = [pool.submit(machines.destroy, at, each.name, each.place) for at, each in found]
+        endings = [pool.submit(vms.destroy, at, each.name, each.place) for at, each in found]
     return [ending.exception() for ending in endings]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -12,8 +12,9 @@ from dask.utils import format_time
 from distributed.comm.addressing import unparse_host_port
 from distributed.deploy.spec import ProcessInterface
 
+from dask_rig.cloud.delivery import Sender
 from dask_rig.cloud.host import FAILED
-from dask_rig.cloud.provider import Addresses, Order, Provider, UnavailableError
+from dask_rig.cloud.provider import Addresses, Provider, UnavailableError, VmSpec
 from dask_rig.errors import LaunchError
 from dask_rig.scaling.backend import Backend, GroupStatus, tail
 
@@ -25,7 +26,7 @@ _DESTROY_ATTEMPTS = 3
 _operations = ThreadPoolExecutor(64, "dask-rig-cloud")
 
 
-def destroy(provider: Provider, name: str, place: str | None = None) -> None:
+def destroy(provider: Provider[Any], name: str, place: str | None = None) -> None:
     for attempt in range(1, _DESTROY_ATTEMPTS + 1):
         try:
             return provider.destroy(name, place)
@@ -35,21 +36,36 @@ def destroy(provider: Provider, name: str, place: str | None = None) -> None:
         time.sleep(2**attempt)
 
 
-class Vm:
-    """The first of some orders that the provider can fill."""
+async def delete_stopped(provider: Provider[Any]) -> None:
+    """Those that earlier clusters have left, whose disks are still charged for."""
 
-    def __init__(self, provider: Provider, orders: Iterable[Order]) -> None:
-        self._provider, self._orders = provider, list(orders)
+    def delete(name: str) -> None:
+        provider.destroy(name)
+        logger.info("deleted the VM %s, which had stopped", name)
+
+    try:
+        names = await asyncio.to_thread(provider.disposable)
+        await asyncio.gather(*(asyncio.wrap_future(_operations.submit(delete, n)) for n in names))
+    except Exception as error:
+        text = "could not delete earlier clusters' stopped VMs: %s; see `dask-rig cloud list`"
+        logger.warning(text, error)
+
+
+class Vm:
+    """The first of some specs that the provider can fill."""
+
+    def __init__(self, provider: Provider[Any], specs: Iterable[VmSpec[Any]]) -> None:
+        self._provider, self._specs = provider, list(specs)
         #: The one that is being tried, or was filled.
-        self.order = self._orders[0]
+        self.spec = self._specs[0]
         self._creating: asyncio.Future[Addresses] | None = None
 
     @property
     def name(self) -> str:
-        return self.order.name
+        return self.spec.name
 
     def __repr__(self) -> str:
-        return f"<VM {self.name}: {self.order.type}{', spot' * self.order.is_spot}>"
+        return f"<VM {self.name}: {self.spec.type}{', spot' * self.spec.is_spot}>"
 
     def __await__(self) -> Generator[Any, None, Self]:
         """SpecCluster awaits each of its `workers`, which here have been made already."""
@@ -61,15 +77,15 @@ class Vm:
 
     def _create(self, is_wanted: Callable[[], bool]) -> Addresses:
         refusals = []
-        for order in self._orders:
+        for spec in self._specs:
             if not is_wanted():
                 break
-            self.order = order
+            self.spec = spec
             try:
-                return self._provider.create(order)
+                return self._provider.create(spec)
             except UnavailableError as error:
-                refusals.append(f"{'spot ' * order.is_spot}{order.type}: {error}")
-                destroy(self._provider, order.name)
+                refusals.append(f"{'spot ' * spec.is_spot}{spec.type}: {error}")
+                destroy(self._provider, spec.name)
         raise UnavailableError("; ".join(refusals))
 
     async def destroy(self) -> None:
@@ -90,12 +106,17 @@ class Vm:
         return rest.partition("\n")[0].strip(": \r") if has_failed else None
 
 
-class Machines(Backend):
-    def __init__(self, make_vm: Callable[[str], Vm], provider: Callable[[], Provider]) -> None:
+class VmBackend(Backend):
+    def __init__(
+        self,
+        provider: Provider[Any],
+        make_vm: Callable[[str], Vm],
+        send_bundle: Callable[[str, int], Awaitable[None]],
+    ) -> None:
         super().__init__()
         #: Why each VM that could not be had was refused, until someone clears it.
         self.refusals: list[str] = []
-        self._make_vm, self._provider = make_vm, provider
+        self._provider, self._make_vm, self._send_bundle = provider, make_vm, send_bundle
         self._vms: dict[str, Vm] = {}
         self._ended: dict[str, GroupStatus] = {}
         #: In the order in which their consoles will be looked at.
@@ -104,7 +125,8 @@ class Machines(Backend):
     async def start(self, name: str, is_wanted: Callable[[], bool]) -> None:
         vm = self._vms[name] = self._make_vm(name)
         try:
-            await vm.create(is_wanted)
+            addresses = await vm.create(is_wanted)
+            await self._send_bundle(addresses.private, vm.spec.delivery_port)
             self._booting.append(name)
         except UnavailableError as error:
             # As for one that is taken back: it is no fault, and a later one may be had.
@@ -130,7 +152,7 @@ class Machines(Backend):
 
     async def survey(self, names: Collection[str]) -> Mapping[str, GroupStatus]:
         vms = {n: self._vms[n] for n in names if n in self._vms and n not in self._ended}
-        found = await asyncio.to_thread(self._provider().survey, [vm.name for vm in vms.values()])
+        found = await asyncio.to_thread(self._provider.survey, [vm.name for vm in vms.values()])
         # One at a time, since providers limit how often they are asked.
         if self._booting and (name := self._booting[0]) in vms:
             self._booting = [*self._booting[1:], name]
@@ -138,7 +160,7 @@ class Machines(Backend):
                 self._ended[name] = GroupStatus("ended", failure)
         statuses = {
             # One that fails says so first, on its console.
-            name: seen._replace(was_taken_away=vm.order.is_spot and seen.state == "ended")
+            name: seen._replace(was_taken_away=vm.spec.is_spot and seen.state == "ended")
             for name, vm in vms.items()
             if (seen := found.get(vm.name))
         }
@@ -152,10 +174,13 @@ class Machines(Backend):
 
 
 class SchedulerVm(ProcessInterface):
-    def __init__(self, provider: Provider, vm: Vm, settings: Mapping[str, Any], patience: float):
+    def __init__(
+        self, provider: Provider[Any], vm: Vm, sender: Sender, protocol: str, patience: float
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.name = vm.name
-        self._provider, self._vm, self._settings, self._patience = provider, vm, settings, patience
+        self._provider, self._vm, self._sender = provider, vm, sender
+        self._scheme, self._patience = protocol.removesuffix("://"), patience
         self._destroying: asyncio.Future[None] | None = None
 
     async def start(self) -> None:
@@ -163,26 +188,36 @@ class SchedulerVm(ProcessInterface):
             private, public = await self._vm.create(lambda: self._destroying is None)
         except Exception as error:
             raise LaunchError(f"the scheduler's VM could not be created: {error}") from error
-        scheme, port = self._settings["protocol"].removesuffix("://"), self._settings["port"]
+        scheme, port = self._scheme, self._vm.spec.delivery_port
         self.address = f"{scheme}://{unparse_host_port(private, port)}"
         self.external_address = public and f"{scheme}://{unparse_host_port(public, port)}"
-        if trouble := await self._wait_for_port(public or private, port):
+        if trouble := await self._wait_for_scheduler(public or private, port):
             console = tail("its console", await self._vm.console())
             raise LaunchError(f"the scheduler's VM {self.name} {trouble}\n{console}".rstrip())
         await super().start()  # type: ignore[no-untyped-call]
 
-    async def _wait_for_port(self, host: str, port: int) -> str | None:
-        started = surveyed = time.monotonic()
-        while time.monotonic() - started < self._patience and self._destroying is None:
+    async def _set_up(self, host: str, port: int) -> None:
+        await self._sender.send(host, port)
+        while True:
             with contextlib.suppress(OSError):
                 connecting = asyncio.open_connection(host, port)
                 (await asyncio.wait_for(connecting, _DIAL_SECONDS))[1].close()
-                return None
-            if time.monotonic() - surveyed > _SURVEY_SECONDS:
-                if ending := await self._ending():
-                    return f"has ended ({ending})"
-                surveyed = time.monotonic()
+                return
             await asyncio.sleep(0.2)
+
+    async def _wait_for_scheduler(self, host: str, port: int) -> str | None:
+        """Returns what went wrong, if anything."""
+        deadline = time.monotonic() + self._patience
+        setting_up = asyncio.create_task(self._set_up(host, port))
+        try:
+            while (left := deadline - time.monotonic()) > 0 and self._destroying is None:
+                await asyncio.wait([setting_up], timeout=min(left, _SURVEY_SECONDS))
+                if setting_up.done():
+                    return setting_up.result()
+                if left > _SURVEY_SECONDS and (ending := await self._ending()):
+                    return f"has ended ({ending})"
+        finally:
+            setting_up.cancel()
         return (
             f"did not answer at {self.external_address or self.address} within "
             f"{format_time(self._patience)} (join_timeout); check that its firewall lets this "

@@ -1,19 +1,23 @@
-"""On a spot VM: draining when the provider says that it is taking the VM back."""
+"""On a worker's VM: its workers, which drain when the provider takes a spot VM back."""
 
 import asyncio
 import contextlib
+import importlib
 import json
 import logging
 import os
 import signal
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from distributed import rpc
 
 from dask_rig.cloud.host import ask_metadata
+from dask_rig.deploy.remote import WORKER_MODULE
 from dask_rig.launch.losses import EVENT_TOPIC
+from dask_rig.options.command_line import unpack
 
 logger = logging.getLogger("dask_rig")
 
@@ -39,7 +43,9 @@ def _on_azure() -> bool:
     return bool(names) and ask_metadata("azure", own) in names
 
 
-def watch(cloud: str, name: str, scheduler: str, connection_args: dict[str, Any]) -> None:
+def _watch_for_notice(
+    cloud: str, name: str, scheduler: str, connection_args: dict[str, Any]
+) -> None:
     """On a notice, this process gets SIGTERM."""
     has_notice = {"aws": _on_aws, "gcp": _on_gcp, "azure": _on_azure}[cloud]
     text = f"the provider is taking back the VM of {name}, whose workers hand over"
@@ -63,3 +69,14 @@ def watch(cloud: str, name: str, scheduler: str, connection_args: dict[str, Any]
             asyncio.run(tell_scheduler())
 
     threading.Thread(target=poll, name="dask-rig-spot-notice", daemon=True).start()
+
+
+def main(
+    folder: Path, settings: dict[str, Any], name: str, scheduler: str, spot_on: str | None
+) -> None:
+    options = unpack(settings["options"])
+    if spot_on:
+        arguments = options["security"].get_connection_args("worker")
+        _watch_for_notice(spot_on, name, scheduler, arguments)
+    command = importlib.import_module(WORKER_MODULE).main
+    command([scheduler, "--name", name, "--managed", "--packed", settings["options"]])
