@@ -16,7 +16,8 @@ def read_config(key: str) -> tuple[Any, bool]:
     """A value under `cloudprovider`, and whether that is still dask-cloudprovider's default."""
     key = f"cloudprovider.{key}"
     value = dask.config.get(key, None)
-    return value, any(value == dask.config.get(key, None, each) for each in dask.config.defaults)
+    defaults = (dask.config.get(key, None, dict(each)) for each in dask.config.defaults)
+    return value, value in defaults
 
 
 def default_azure_subscription() -> str:

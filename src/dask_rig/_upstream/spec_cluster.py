@@ -1,4 +1,4 @@
-"""The private methods of `SpecCluster` that dask-rig's cluster classes override."""
+"""The private methods of `Cluster` and `SpecCluster` that dask-rig's cluster classes override."""
 
 import asyncio
 import contextlib
@@ -15,22 +15,14 @@ from dask_rig._upstream.worker_protocol import release_all_keys
 from dask_rig.errors import RigError
 
 
-class ReconcilingCluster(SpecCluster):
-    """A SpecCluster that leaves starting and stopping workers to its subclass.
-
-    SpecCluster's own way never retires a worker before closing it (it passes names
-    for addresses), and its lost-worker timer goes by name, so it closes a later
-    worker of that name if it fires during a restart.
-    """
+class HookedCluster(Cluster):
+    """What a subclass needs of a Cluster, under public names."""
 
     def before_start(self) -> None:
         """Called on the cluster's loop before the scheduler is made."""
 
     async def after_start(self) -> None:
         """Called once the scheduler is up. If it raises, the cluster closes."""
-
-    async def reconcile(self) -> None:
-        """Make `workers` match `worker_spec`. Calls never overlap."""
 
     async def before_close(self) -> None:
         """Called while the scheduler is still up."""
@@ -43,6 +35,43 @@ class ReconcilingCluster(SpecCluster):
 
     def _repr_html_(self, cluster_status: Any = None) -> str:
         return self.as_html()
+
+    async def read_http_prefix(self) -> None:
+        assert self.scheduler_comm is not None
+        # Dask's `identity` leaves it out, and a dashboard's link needs it.
+        asking = self.scheduler_comm.get_metadata(keys=[HTTP_PREFIX_KEY], default="/")
+        self.scheduler_info[HTTP_PREFIX_KEY] = await asking
+
+    def adopt_adaptive(self, make: Callable[[], Adaptive]) -> Adaptive:
+        """Unlike `adapt`, this keeps no settings from the call before."""
+        if self._adaptive is not None:
+            self._adaptive.stop()
+        self._adaptive = adaptive = make()
+        return adaptive
+
+    async def wait_for_loss_of_scheduler(self) -> None:
+        assert self._watch_worker_status_task is not None
+        await asyncio.wait([self._watch_worker_status_task])
+
+    def keep_log_line(self, text: str) -> None:
+        """For `get_logs`."""
+        self._cluster_manager_logs.append((datetime.datetime.now(), text))
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self._adaptive is not None and self._adaptive.state in ("starting", "running")
+
+
+class ReconcilingCluster(HookedCluster, SpecCluster):
+    """A SpecCluster that leaves starting and stopping workers to its subclass.
+
+    SpecCluster's own way never retires a worker before closing it (it passes names
+    for addresses), and its lost-worker timer goes by name, so it closes a later
+    worker of that name if it fires during a restart.
+    """
+
+    async def reconcile(self) -> None:
+        """Make `workers` match `worker_spec`. Calls never overlap."""
 
     async def _start(self) -> None:
         patches.raise_earlier_error()
@@ -58,10 +87,7 @@ class ReconcilingCluster(SpecCluster):
         try:
             if is_first:
                 await self.after_start()
-                assert self.scheduler_comm is not None
-                # Dask's `identity` leaves it out, and a dashboard's link needs it.
-                asking = self.scheduler_comm.get_metadata(keys=[HTTP_PREFIX_KEY], default="/")
-                self.scheduler_info[HTTP_PREFIX_KEY] = await asking
+                await self.read_http_prefix()
         except BaseException:
             await self._close()
             raise
@@ -107,22 +133,3 @@ class ReconcilingCluster(SpecCluster):
             self.sync(self.before_close)  # type: ignore[no-untyped-call]
             self.close(timeout=10)
         self._loop_runner.stop()
-
-    def adopt_adaptive(self, make: Callable[[], Adaptive]) -> Adaptive:
-        """Unlike `adapt`, this keeps no settings from the call before."""
-        if self._adaptive is not None:
-            self._adaptive.stop()
-        self._adaptive = adaptive = make()
-        return adaptive
-
-    async def wait_for_loss_of_scheduler(self) -> None:
-        assert self._watch_worker_status_task is not None
-        await asyncio.wait([self._watch_worker_status_task])
-
-    def keep_log_line(self, text: str) -> None:
-        """For `get_logs`."""
-        self._cluster_manager_logs.append((datetime.datetime.now(), text))
-
-    @property
-    def is_adaptive(self) -> bool:
-        return self._adaptive is not None and self._adaptive.state in ("starting", "running")

@@ -5,11 +5,9 @@ import asyncio
 import contextlib
 import json
 import logging
-import os
 import threading
 import time
 import uuid
-import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Generic, Unpack
 
@@ -33,6 +31,7 @@ from dask_rig.deploy.remote import (
     wants_gpus,
     without_launcher_class,
 )
+from dask_rig.deploy.scheduler_cluster import close_at_exit
 from dask_rig.errors import LaunchError, OptionError, UnknownOptionError, nearest
 from dask_rig.network import keys
 from dask_rig.options import Options, values
@@ -54,8 +53,6 @@ _CLUSTER_KEYWORDS = (
     *("scheduler_sync_interval", "shutdown_on_close"),
 )
 
-_open: "weakref.WeakSet[CloudCluster[Any]]" = weakref.WeakSet()
-
 
 class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
     """A scheduler on one VM, and workers on others. See docs/cloud.md."""
@@ -63,8 +60,6 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
     settings_class: type[CloudSettings]
     group_unit = "vms"
     may_outlive_our_connection = True
-    # It has a wait of its own, which allows for VMs that cannot be had.
-    waits_for_first_workers = False
 
     def __init__(
         self,
@@ -141,13 +136,11 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
         }
         self._vms = vms.VmBackend(provider, self._make_vm, self._send_bundle)
         self.set_up_fleet(self._vms, timing, options, _known_shape(options), target)
-        _open.add(self)
-        with self.starting():
-            super().__init__(
-                scheduler={"cls": vms.SchedulerVm, "options": scheduler_vm},
-                security=security,
-                **for_cluster,
-            )
+        super().__init__(
+            scheduler={"cls": vms.SchedulerVm, "options": scheduler_vm},
+            security=security,
+            **for_cluster,
+        )
 
     @abc.abstractmethod
     def make_provider(self, settings: CloudSettings) -> Provider[CloudSettings]: ...
@@ -157,9 +150,6 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
             self.background.start(self._keep_alive(min(_BEAT_SECONDS, self._abandon_seconds / 5)))
         self.background.start(vms.delete_stopped(self._provider))
         await super().after_start()
-        self._fleet.life.on("wait")
-        await self._wait_for_first_vms()
-        self._fleet.life.on("waited")
 
     async def _keep_alive(self, seconds: float) -> None:
         while self._closing is None:
@@ -167,7 +157,7 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
             with contextlib.suppress(OSError):
                 await self._scheduler_view.ask("rig_keep_alive")
 
-    async def _wait_for_first_vms(self) -> None:
+    async def _wait_for_first_groups(self) -> None:
         """Until each has joined or been refused, and one at least has joined."""
         fleet, patience = self._fleet, self._patience
         deadline, had_one = time.monotonic() + patience, False
@@ -177,7 +167,7 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
             if any(joined) and not had_one:
                 # Only now may it be known how many are wanted.
                 had_one, self._vms.refusals = True, []
-                fleet.try_afresh()
+                fleet.reset_backoff()
             refusals = self._vms.refusals
             if refusals and joined and all(joined) and len(joined) + len(refusals) >= fleet.wanted:
                 text = "starting with %d of %d VMs, and still asking for the rest (%s)"
@@ -257,15 +247,5 @@ def _scheduler_settings(
     return settings
 
 
-def _close_at_exit() -> None:
-    for cluster in list(_open):
-        if getattr(cluster, "shutdown_on_close", False) and not cluster.asynchronous:
-            with contextlib.suppress(Exception):
-                cluster.close()
-
-
-# A forked child runs the hook too, and has no loop to close its parent's clusters on.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_open.clear)
 # By the time of `atexit`, thread pools refuse work, and the providers' calls need them.
-threading._register_atexit(_close_at_exit)  # type: ignore[attr-defined]
+threading._register_atexit(close_at_exit, CloudCluster)  # type: ignore[attr-defined]

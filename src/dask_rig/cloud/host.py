@@ -130,9 +130,9 @@ def main(folder: Path) -> None:
         # After a restart nothing would ever join the cluster.
         if not (folder / "started").exists():
             (folder / "started").touch()
-            trouble = receive_bundle(folder, settings["host"], settings["port"], patience)
-            if trouble := trouble or run_script(folder, patience):
-                print(f"{FAILED}: {trouble}", flush=True)
+            problem = receive_bundle(folder, settings["host"], settings["port"], patience)
+            if problem := problem or run_script(folder, patience):
+                print(f"{FAILED}: {problem}", flush=True)
                 time.sleep(min(_LINGER_SECONDS, patience))
     finally:
         if settings["deletion"]:

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Generator, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any
 
 from dask.utils import format_time
 from distributed.comm.addressing import unparse_host_port
@@ -66,10 +66,6 @@ class Vm:
 
     def __repr__(self) -> str:
         return f"<VM {self.name}: {self.spec.type}{', spot' * self.spec.is_spot}>"
-
-    def __await__(self) -> Generator[Any, None, Self]:
-        """SpecCluster awaits each of its `workers`, which here have been made already."""
-        return asyncio.sleep(0, self).__await__()
 
     async def create(self, is_wanted: Callable[[], bool]) -> Addresses:
         self._creating = asyncio.wrap_future(_operations.submit(self._create, is_wanted))
@@ -191,9 +187,9 @@ class SchedulerVm(ProcessInterface):
         scheme, port = self._scheme, self._vm.spec.delivery_port
         self.address = f"{scheme}://{unparse_host_port(private, port)}"
         self.external_address = public and f"{scheme}://{unparse_host_port(public, port)}"
-        if trouble := await self._wait_for_scheduler(public or private, port):
+        if problem := await self._wait_for_scheduler(public or private, port):
             console = tail("its console", await self._vm.console())
-            raise LaunchError(f"the scheduler's VM {self.name} {trouble}\n{console}".rstrip())
+            raise LaunchError(f"the scheduler's VM {self.name} {problem}\n{console}".rstrip())
         await super().start()  # type: ignore[no-untyped-call]
 
     async def _set_up(self, host: str, port: int) -> None:

@@ -79,4 +79,4 @@ def main(
         arguments = options["security"].get_connection_args("worker")
         _watch_for_notice(spot_on, name, scheduler, arguments)
     command = importlib.import_module(WORKER_MODULE).main
-    command([scheduler, "--name", name, "--managed", "--packed", settings["options"]])
+    command([scheduler, "--name", name, "--managed"], obj=options)

@@ -11,7 +11,7 @@ from dask.utils import parse_timedelta
 from distributed.exceptions import WorkerStartTimeoutError
 
 from dask_rig import monitor
-from dask_rig._upstream.spec_cluster import ReconcilingCluster
+from dask_rig._upstream.spec_cluster import HookedCluster, ReconcilingCluster
 from dask_rig.background import Background
 from dask_rig.deploy.scheduler import link_to_dashboard, with_http_prefix
 from dask_rig.errors import OptionError
@@ -20,7 +20,7 @@ from dask_rig.script import lookup
 POLL_SECONDS = 0.02
 
 
-class RigCluster(ReconcilingCluster):
+class ClusterBase(HookedCluster):
     scheduler: Any
     #: Where the dashboard listens, if that may not be the scheduler's own address.
     _dashboard_address: Any = None
@@ -29,15 +29,6 @@ class RigCluster(ReconcilingCluster):
     def background(self) -> Background:
         """Cancelled when the cluster closes."""
         return Background("the cluster")
-
-    @contextlib.contextmanager
-    def starting(self) -> Iterator[None]:
-        """Around a constructor's work, so that one which raises leaves nothing running."""
-        try:
-            yield
-        except BaseException:
-            self.abandon_start()
-            raise
 
     async def share_script(self) -> None:
         await lookup.prepare(self.scheduler_comm)
@@ -75,3 +66,16 @@ class RigCluster(ReconcilingCluster):
 
     def _raise_if_hopeless(self, wanted: int) -> None:
         """If that many workers will never come."""
+
+
+class RigCluster(ClusterBase, ReconcilingCluster):
+    """One that is a SpecCluster."""
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around a constructor's work, so that one which raises leaves nothing running."""
+        try:
+            yield
+        except BaseException:
+            self.abandon_start()
+            raise

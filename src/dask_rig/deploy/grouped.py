@@ -5,15 +5,15 @@ import contextlib
 import dataclasses
 import logging
 import math
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Self
 
 from distributed import Adaptive, Scheduler, Status
 from distributed.exceptions import WorkerStartTimeoutError
 from distributed.utils import NoOpAwaitable
 
-from dask_rig.deploy.base import POLL_SECONDS, RigCluster
+from dask_rig.deploy.base import POLL_SECONDS
+from dask_rig.deploy.scheduler_cluster import SchedulerCluster
 from dask_rig.errors import LaunchError, OptionError, UnknownOptionError
 from dask_rig.launch.transport import prepare_transport
 from dask_rig.options import Options, values
@@ -59,7 +59,7 @@ def _quiet_about_cancellations() -> Iterator[None]:
         theirs.removeFilter(is_news)
 
 
-class GroupCluster(RigCluster):
+class GroupCluster(SchedulerCluster):
     """Counts are in workers, and round up to whole groups. See docs/scaling.md."""
 
     #: What `scale` and `adapt` call the groups.
@@ -73,6 +73,11 @@ class GroupCluster(RigCluster):
     parking_folder: str | None = None
     may_have_gpus = True
 
+    starting = contextlib.nullcontext
+
+    def abandon_start(self) -> None:
+        """The constructor now does this itself."""
+
     def set_up_fleet(
         self,
         backend: Backend,
@@ -81,7 +86,7 @@ class GroupCluster(RigCluster):
         shape: GroupSize | None,
         target: ScalingTarget,
     ) -> None:
-        """To be called before SpecCluster's constructor."""
+        """To be called before the constructor."""
         self.rig_options = options
         timing = dataclasses.replace(timing, drain=options.drain_timeout)
         self._backend, self._scheduler_view = backend, SchedulerView(self)
@@ -102,8 +107,6 @@ class GroupCluster(RigCluster):
                 )
         return ScalingTarget(**parsed)
 
-    wish_for = parse_target
-
     def scale(self, n: Any = None, memory: Any = None, cores: Any = None, **groups: Any) -> Any:
         """Have at least this much. Groups that leave hand their results over first."""
         if unknown := groups.keys() - {self.group_unit}:
@@ -118,21 +121,21 @@ class GroupCluster(RigCluster):
             raise OptionError(
                 f"cannot scale to {wanted} {self.group_unit}: there are {self._backend.capacity}"
             )
-        self._fleet.target, self._fleet.spare_busy = target, self.is_adaptive
+        self._fleet.target, self._fleet.keep_gangs = target, self.is_adaptive
         if not self.is_adaptive:
             self._fleet.cap = ScalingTarget()
-        self._fleet.try_afresh()
+        self._fleet.reset_backoff()
         return NoOpAwaitable() if self.asynchronous else None
 
-    def scale_up(self, n: Any = None, **amounts: Any) -> Any:  # type: ignore[override]
+    def scale_up(self, n: Any = None, **amounts: Any) -> Any:
         return self.scale(n, **amounts)
 
     async def scale_down(self, workers: Iterable[Any]) -> None:
         """Send away the groups that these workers, given by name, belong to."""
         owners = (launchers.group_of_worker(str(name), self._fleet.groups) for name in workers)
-        self._fleet.dismiss({owner for owner in owners if owner})
+        self._fleet.remove({owner for owner in owners if owner})
 
-    def adapt(self, Adaptive: type[Adaptive] = Adaptive, **options: Any) -> Adaptive:  # type: ignore[override]
+    def adapt(self, Adaptive: type[Adaptive] = Adaptive, **options: Any) -> Adaptive:
         """Follow the load, between `minimum` and `maximum` workers.
 
         Each also comes with _cores, _memory, or the groups' own unit, as in `maximum_jobs`.
@@ -176,10 +179,6 @@ class GroupCluster(RigCluster):
         groups = [group for group in list(self._fleet.groups.values()) if not group.is_leaving]
         return {group.name: {"group": self._name_endings(group)} for group in groups}
 
-    @worker_spec.setter
-    def worker_spec(self, _: Any) -> None:
-        """SpecCluster would set this and `workers`; here both derive from the fleet."""
-
     def _name_endings(self, group: Group) -> list[str]:
         """Workers on several nodes are named after those, which are known once they join."""
         if self._backend.nodes == 1 or group.ready_at is None:
@@ -192,10 +191,6 @@ class GroupCluster(RigCluster):
     def workers(self) -> dict[str, Any]:
         """The provider's object for each group."""
         return dict(self._backend.accepted)
-
-    @workers.setter
-    def workers(self, _: Any) -> None:
-        pass
 
     async def _wait_for_running(self, wanted: int, timeout: float | None) -> None:
         telling = self.background.start(self._tell_why_we_wait())
@@ -244,11 +239,17 @@ class GroupCluster(RigCluster):
         await self._fleet.open(self.name)
         self.background.start(self._stop_without_scheduler())
         if self.waits_for_first_workers:
-            self._fleet.life.on("wait")
-            while not self._fleet.is_complete:
-                self._raise_if_hopeless(self._fleet.wanted)
-                await asyncio.sleep(POLL_SECONDS)
-            self._fleet.life.on("waited")
+            self._fleet.lifecycle.on("wait")
+            await self._wait_for_first_groups()
+            self._fleet.lifecycle.on("waited")
+        else:
+            await self._fleet.step()
+            await self._fleet.wait_accepted()
+
+    async def _wait_for_first_groups(self) -> None:
+        while not self._fleet.is_complete:
+            self._raise_if_hopeless(self._fleet.wanted)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _stop_without_scheduler(self) -> None:
         await self.wait_for_loss_of_scheduler()
@@ -258,14 +259,12 @@ class GroupCluster(RigCluster):
             if not self.may_outlive_our_connection:
                 await self.before_close()
 
-    async def reconcile(self) -> None:
-        if self.status == Status.running:
-            await self._fleet.step()
-            await self._fleet.wait_accepted()
-
-    def close(self, timeout: float | None = None) -> Any:
-        # Dask allows 10 s at exit, which a slow queue outlasts. Each step has its own limit.
-        return super().close(timeout if threading.main_thread().is_alive() else None)
+    def __await__(self) -> Generator[Any, None, Self]:
+        """Also waits until the provider has accepted the groups that are wanted."""
+        yield from super().__await__()
+        yield from self._fleet.step().__await__()
+        yield from self._fleet.wait_accepted().__await__()
+        return self
 
     async def before_close(self) -> None:
         self._closing = self._closing or asyncio.ensure_future(self._end_everything())

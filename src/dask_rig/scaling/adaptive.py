@@ -18,7 +18,7 @@ class GroupAdaptive(Adaptive):
         self._times_too_many = 0
         maximum = float("inf") if most.workers is None else most.workers
         super().__init__(cluster, minimum=least.workers or 0, maximum=maximum, **options)
-        fleet.spare_busy = True
+        fleet.keep_gangs = True
 
     async def recommendations(self, target: int) -> dict[str, Any]:
         shape, present = self._fleet.shape, self._fleet.target.at_least(self._fleet.shape)

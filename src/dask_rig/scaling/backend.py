@@ -72,6 +72,3 @@ class Backend(abc.ABC):
 def tail(source: str, output: str) -> str:
     lines = output.rstrip()[-_TAIL_CHARACTERS:].splitlines()[-_TAIL_LINES:]
     return "\n  ".join([f"The end of {source}:", *lines]) if lines else ""
-
-
-Sighting = GroupStatus

@@ -45,7 +45,7 @@ class Timing:
 
 
 class Fleet:
-    """`target`, `spare_busy` and `cap` may be set from any thread; the rest runs on one loop."""
+    """`target`, `keep_gangs` and `cap` may be set from any thread; the rest runs on one loop."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Fleet:
     ) -> None:
         self.target = ScalingTarget()
         #: Whether scaling down leaves alone the groups that hold a gang.
-        self.spare_busy = False
+        self.keep_gangs = False
         #: The most that there may be, counting replacements and those that are leaving.
         self.cap = ScalingTarget()
         #: Why groups are still in the queue, as activities.
@@ -66,13 +66,13 @@ class Fleet:
         self.groups: dict[str, Group] = {}
         #: Why the latest group that never became ready failed, until raised or outdated.
         self.failure: LaunchError | None = None
-        self.life = Lifecycle(FleetState.RUNNING, FLEET_MOVES)
+        self.lifecycle = Lifecycle(FleetState.RUNNING, FLEET_MOVES)
         self._backend, self._scheduler_view, self._timing = backend, scheduler_view, timing
         self._keep_line = keep_line
         self._prefix = ""
         self._numbers = itertools.count()
         self._backoff = policy.Backoff()
-        self._left_behind: set[str] = set()
+        self._not_stopped: set[str] = set()
         self._smallest = math.inf
         self._warned: set[str] = set()
         self._starts: dict[str, asyncio.Task[None]] = {}
@@ -87,7 +87,7 @@ class Fleet:
 
     @property
     def is_closed(self) -> bool:
-        return self.life.state is FleetState.CLOSED
+        return self.lifecycle.state is FleetState.CLOSED
 
     @property
     def wanted(self) -> int:
@@ -104,9 +104,9 @@ class Fleet:
         self._background.start(self._keep_stepping())
         self._background.start(self._keep_surveying())
 
-    def try_afresh(self) -> None:
+    def reset_backoff(self) -> None:
         self.failure = None
-        self.life.on("afresh")
+        self.lifecycle.on("reset")
         self._backoff.reset()
 
     async def count_busy(self) -> int:
@@ -114,24 +114,24 @@ class Fleet:
         staying = {group.name for group in self.groups.values() if not group.is_leaving}
         return len(await self._scheduler_view.busy(staying))
 
-    def dismiss(self, names: Container[str]) -> None:
+    def remove(self, names: Container[str]) -> None:
         chosen = [g for g in self.groups.values() if g.name in names and not g.is_leaving]
         if chosen:
             self.target = ScalingTarget(groups=max(0, self.wanted - len(chosen)))
-            self._send_away(chosen)
+            self._retire(chosen)
 
     async def wait_accepted(self) -> None:
         if starts := [start for start in self._starts.values() if not start.done()]:
             await asyncio.wait(starts)
 
     def freeze(self) -> None:
-        self.life.on("close")
+        self.lifecycle.on("close")
         self._background.cancel()
 
     async def close(self) -> None:
         self.freeze()
         await self._background.wait()
-        left_earlier = list(self._left_behind)
+        left_earlier = list(self._not_stopped)
         await asyncio.gather(self._stop(list(self.groups.values())), self._end(left_earlier))
         await self._provider_calls.wait()
 
@@ -168,27 +168,29 @@ class Fleet:
                     self._take_report(self.groups[owner], name, report)
         members = self._scheduler_view.members(self.groups)
         for group in groups:
-            if not group.is_leaving and (trouble := self._trouble(group, group.name in members)):
-                self._lose(group, trouble)
+            if not group.is_leaving and (
+                problem := self._find_problem(group, group.name in members)
+            ):
+                self._report_loss(group, problem)
         if self._backend.nodes > 1:
             self._replace_incomplete(members)
         await self._show_waiting()
 
         decision = policy.decide(groups, self.wanted, time.monotonic())
-        if any(group.ready_at is not None for group in (*decision.dismiss, *decision.relieve)):
+        if any(group.ready_at is not None for group in (*decision.surplus, *decision.expiring)):
             ranked = await self._scheduler_view.idlest_first(self.groups)
-            decision = policy.decide(groups, self.wanted, time.monotonic(), ranked, self.spare_busy)
+            decision = policy.decide(groups, self.wanted, time.monotonic(), ranked, self.keep_gangs)
         if self.is_closed:
             return
-        for group in decision.relieve:
+        for group in decision.expiring:
             text = f"{self._backend.label(group.name)} is near its walltime, and hands over"
             self._report("group-expiring", text, logging.INFO)
-            self._send_away([group], patience=group.drain_at - time.monotonic())
-        if decision.dismiss:
-            self._send_away(decision.dismiss)
-        if self.life.state is FleetState.START_FAILED:
+            self._retire([group], patience=group.drain_at - time.monotonic())
+        if decision.surplus:
+            self._retire(decision.surplus)
+        if self.lifecycle.state is FleetState.START_FAILED:
             return
-        most = min(self._backend.capacity, self.cap.at_most(self.shape) - len(self._left_behind))
+        most = min(self._backend.capacity, self.cap.at_most(self.shape) - len(self._not_stopped))
         room = max(0, min(decision.start, most - len(self.groups)))
         for _ in range(self._backoff.admit(int(room), time.monotonic())):
             self._start_one()
@@ -196,8 +198,8 @@ class Fleet:
     def _take_report(self, group: Group, launcher: str, report: Mapping[str, Any]) -> None:
         if "error" in report:
             where = launcher.removeprefix(group.name).replace("@", " on ")
-            trouble = f"could not start its workers{where}: {report['error']}"
-            self._lose(group, trouble, explained=True)
+            problem = f"could not start its workers{where}: {report['error']}"
+            self._report_loss(group, problem, explained=True)
             return
         # Every job would say the same.
         for warning in report.get("warnings", ()):
@@ -217,14 +219,14 @@ class Fleet:
         self._backend.note_ready(group.name)
         if self._backend.walltime:
             self._set_end(group, now + self._backend.walltime - report["age"])
-        if self.life.state is FleetState.FAILING:
-            self.try_afresh()
-        self.life.on("ready")
+        if self.lifecycle.state is FleetState.FAILING:
+            self.reset_backoff()
+        self.lifecycle.on("ready")
 
     def _set_end(self, group: Group, ends_at: float) -> None:
         policy.set_deadlines(group, ends_at, self._timing.drain, self._timing.renew_ahead)
 
-    def _trouble(self, group: Group, has_members: bool) -> str | None:
+    def _find_problem(self, group: Group, has_members: bool) -> str | None:
         now, timing = time.monotonic(), self._timing
         seen = self._statuses.get(group.name)
         if group.running_at is None and (has_members or (seen and seen.state != "queued")):
@@ -263,7 +265,7 @@ class Fleet:
                 where = f"on {lost[0].rpartition('@')[2]} for {format_time(self._timing.lost)}"
                 text = f"{self._backend.label(group.name)} has had no worker {where}"
                 self._report("group-lost", text)
-                self._send_away([group])
+                self._retire([group])
 
     async def _show_waiting(self) -> None:
         queued = (g.name for g in self.groups.values() if g.running_at is None and not g.is_leaving)
@@ -277,17 +279,14 @@ class Fleet:
     async def _keep_surveying(self) -> None:
         while not self.is_closed:
             await asyncio.sleep(_STEP_SECONDS)
-            now, schedule = (
-                time.monotonic(),
-                getattr(self._backend, "pace", self._backend.poll_schedule),
-            )
+            now, schedule = time.monotonic(), self._backend.poll_schedule
             names = [name for name in self._backend.accepted if name in self.groups]
-            if names and schedule.is_due(now, -math.inf if self._is_calm() else self._changed_at):
+            if names and schedule.is_due(now, -math.inf if self._is_steady() else self._changed_at):
                 self._surveyed_at = now
                 await self._survey(names)
                 schedule.record_poll(time.monotonic())
 
-    def _is_calm(self) -> bool:
+    def _is_steady(self) -> bool:
         """Whether every group has its workers, and has been looked at since it got them."""
         return not self._empty_since and all(
             group.ready_at is not None and group.ready_at < self._surveyed_at
@@ -328,7 +327,7 @@ class Fleet:
                 await self._backend.start(group.name, is_wanted)
             except Exception as error:
                 if is_wanted():
-                    self._lose(group, f"could not be started: {error}")
+                    self._report_loss(group, f"could not be started: {error}")
             else:
                 self._changed_at = time.monotonic()
                 if not self._backend.has_queue:
@@ -336,7 +335,7 @@ class Fleet:
 
         self._starts[group.name] = self._provider_calls.start(start())
 
-    def _lose(self, group: Group, trouble: str, explained: bool = False) -> None:
+    def _report_loss(self, group: Group, problem: str, explained: bool = False) -> None:
         now, group.state = time.monotonic(), GroupState.LEAVING
         if group.ready_at is not None and now - group.ready_at > _SETTLED_SECONDS:
             self._backoff.reset()
@@ -347,25 +346,25 @@ class Fleet:
         is_failure = group.ready_at is None and not (seen and seen.was_taken_away)
         explained = explained or bool(seen and seen.never_ran)
         if is_failure:
-            self.life.on("failed")
+            self.lifecycle.on("failed")
 
         async def report_and_stop() -> None:
-            text = f"{self._backend.label(group.name)} {trouble}"
+            text = f"{self._backend.label(group.name)} {problem}"
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(_EXPLAIN_SECONDS):
                     output = "" if explained else await self._backend.explain(group.name)
                     text = f"{text}\n{output}".rstrip()
             if is_failure:
                 self.failure = LaunchError(text)
-                self.life.on("failed")  # Again, as the user may have scaled meanwhile.
-            is_awaited = self.life.state in (FleetState.STARTING, FleetState.START_FAILED)
+                self.lifecycle.on("failed")  # Again, as the user may have scaled meanwhile.
+            is_awaited = self.lifecycle.state in (FleetState.STARTING, FleetState.START_FAILED)
             level = logging.DEBUG if is_awaited else logging.WARNING
             self._report("group-failed" if is_failure else "group-lost", text, level)
             await self._stop([group])
 
         self._background.start(report_and_stop())
 
-    def _send_away(self, groups: Sequence[Group], patience: float = 0.0) -> None:
+    def _retire(self, groups: Sequence[Group], patience: float = 0.0) -> None:
         for group in groups:
             group.state = GroupState.LEAVING
         members = self._scheduler_view.members({group.name for group in groups})
@@ -377,12 +376,12 @@ class Fleet:
         async def hand_over_and_stop() -> None:
             view, may_park = self._scheduler_view, self.wanted > 0
             try:
-                trouble = await view.hand_over(addresses, timeout, patience, may_park)
+                problem = await view.hand_over(addresses, timeout, patience, may_park)
             except Exception as error:  # They must be ended all the same.
-                trouble = repr(error)
-            if trouble:
+                problem = repr(error)
+            if problem:
                 names = ", ".join(map(self._backend.label, members))
-                text = f"results held only by {names} may be lost: {trouble}"
+                text = f"results held only by {names} may be lost: {problem}"
                 self._report("drain-incomplete", text)
             await self._stop([group for group in groups if group.name in members])
 
@@ -415,10 +414,10 @@ class Fleet:
             if names:
                 await self._backend.stop(names)
         except Exception as error:
-            self._left_behind.update(names)  # Closing tries them again.
+            self._not_stopped.update(names)  # Closing tries them again.
             text = f"could not end everything that was started, so end it yourself: {error}"
             self._report("group-left-behind", text, logging.ERROR)
         else:
             for name in names:
-                self._left_behind.discard(name)
+                self._not_stopped.discard(name)
                 self._backend.accepted.pop(name, None)

@@ -21,6 +21,3 @@ def names_of_workers(launcher: str, count: int) -> list[str]:
 
 def group_of_worker(worker: str, groups: Container[str]) -> str | None:
     return group_of(worker, groups) or group_of(worker.rpartition("-")[0], groups)
-
-
-REMARKS_KEY = WARNINGS_KEY

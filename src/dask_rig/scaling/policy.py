@@ -56,7 +56,7 @@ class Group:
     #: even if there are none, and its end.
     renew_at: float = math.inf
     drain_at: float = math.inf
-    park_at: float = math.inf
+    last_drain_at: float = math.inf
     ends_at: float = math.inf
     #: What each of its launchers said, by name, once its workers had joined.
     reports: dict[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -72,9 +72,9 @@ class Group:
 class Decision:
     start: int = 0
     #: Groups that are not needed.
-    dismiss: list[Group] = field(default_factory=list)
+    surplus: list[Group] = field(default_factory=list)
     #: Groups whose walltime is nearly over.
-    relieve: list[Group] = field(default_factory=list)
+    expiring: list[Group] = field(default_factory=list)
 
 
 def decide(
@@ -82,7 +82,7 @@ def decide(
     wanted: int,
     now: float,
     idlest_first: Sequence[Group] | None = None,
-    spare_busy: bool = False,
+    keep_gangs: bool = False,
 ) -> Decision:
     """`groups` come oldest first. Those missing from `idlest_first` hold a gang or the like."""
     present = [group for group in groups if not group.is_leaving]
@@ -97,16 +97,16 @@ def decide(
         *(group for group in unready if group.running_at is None),
         *(group for group in unready if group.running_at is not None),
         *(group for group in free if group in ready),
-        *(group for group in ready if group not in free and not spare_busy),
+        *(group for group in ready if group not in free and not keep_gangs),
     ]
     decision = Decision(max(0, wanted - len(fresh)), in_order[: max(0, len(fresh) - wanted)])
 
-    serving = len(ready) + len(expiring) - sum(group in ready for group in decision.dismiss)
+    serving = len(ready) + len(expiring) - sum(group in ready for group in decision.surplus)
     for group in sorted(expiring, key=lambda group: group.drain_at):
-        is_replaced = serving > wanted and (group in free or not (wanted or spare_busy))
+        is_replaced = serving > wanted and (group in free or not (wanted or keep_gangs))
         # The last one works on for as long as it can, since its results must then be parked.
-        if is_replaced or now >= (group.drain_at if serving > 1 else group.park_at):
-            decision.relieve.append(group)
+        if is_replaced or now >= (group.drain_at if serving > 1 else group.last_drain_at):
+            decision.expiring.append(group)
             serving -= 1
     return decision
 
@@ -120,8 +120,8 @@ def set_deadlines(
     margin = min(drain_seconds + _SLACK_SECONDS, life / 4)
     # These multiples spread evenly, however many groups there turn out to be.
     stagger = (group.number * _GOLDEN_RATIO % 1) * min(_LONGEST_STAGGER, life / 6)
-    group.ends_at, group.park_at = ends_at, ends_at - margin
-    group.drain_at = group.park_at - stagger
+    group.ends_at, group.last_drain_at = ends_at, ends_at - margin
+    group.drain_at = group.last_drain_at - stagger
     if renew_ahead is None:
         waited = group.ready_at - group.requested_at
         renew_at = group.drain_at - max(2 * waited, min(_LONGEST_STAGGER, life / 6))
@@ -159,6 +159,3 @@ class Backoff:
             return count
         self._next_start = now + self.delay
         return 1
-
-
-Wish, Shape = ScalingTarget, GroupSize

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from distributed import SpecCluster
+from distributed.deploy.cluster import Cluster
 
 from dask_rig.launch.drain import hand_over
 from dask_rig.launch.losses import EVENT_TOPIC
@@ -20,7 +20,7 @@ _ANSWER_SECONDS = 30.0
 
 
 class SchedulerView:
-    def __init__(self, cluster: SpecCluster) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self._cluster: Any = cluster
 
     async def ask(self, operation: str, **arguments: Any) -> Any:

@@ -13,8 +13,8 @@ class FleetState(enum.Enum):
 
 STARTING, START_FAILED, RUNNING, FAILING, CLOSED = FleetState
 
-# The cluster begins and ends its wait; a group fails or is ready; the user scales afresh.
-_EVENTS = ("wait", "waited", "failed", "ready", "afresh", "close")
+# The cluster begins and ends its wait; a group fails or is ready; the user scales again.
+_EVENTS = ("wait", "waited", "failed", "ready", "reset", "close")
 FLEET_MOVES = {
     state: {event: to for event, to in zip(_EVENTS, row, strict=True) if to is not None}
     for state, row in {

@@ -148,7 +148,7 @@ def test_nothing_is_replaced_in_a_cluster_whose_start_has_failed():
         provider = Provider()
         provider.is_down = True
         fleet, _ = await opened(provider, 1)
-        fleet.life.on("wait")
+        fleet.lifecycle.on("wait")
         await until(lambda: fleet.failure)
         provider.is_down = False
         await asyncio.sleep(1.5)  # Past the first back-off.
@@ -162,11 +162,11 @@ def test_nothing_is_replaced_in_a_cluster_whose_start_has_failed():
     ("events", "state"),
     [
         ("wait failed ready", "START_FAILED"),  # Another group's success does not undo it.
-        ("wait failed afresh", "STARTING"),
+        ("wait failed reset", "STARTING"),
         ("failed wait", "START_FAILED"),  # The failure came before the cluster began to wait.
         ("wait failed waited", "FAILING"),
         ("failed ready", "RUNNING"),
-        ("wait close failed ready afresh waited", "CLOSED"),
+        ("wait close failed ready reset waited", "CLOSED"),
     ],
 )
 def test_races_as_sequences_of_events(events, state):

@@ -33,7 +33,7 @@ def groups(states):
 
 
 def outcome(decision):
-    return decision.start, " ".join(group.name for group in decision.dismiss + decision.relieve)
+    return decision.start, " ".join(group.name for group in decision.surplus + decision.expiring)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_decisions(states, wanted, expected):
 def test_the_idlest_goes_and_a_gang_is_spared_as_long_as_it_can_be():
     three = groups("rrr")
     assert outcome(decide(three, 2, 1, [three[1], three[0], three[2]])) == (0, "r1")
-    assert outcome(decide(three, 0, 1, [three[0]], spare_busy=True)) == (0, "r0")
+    assert outcome(decide(three, 0, 1, [three[0]], keep_gangs=True)) == (0, "r0")
     assert outcome(decide(three, 1, 1, [three[0]])) == (0, "r0 r2")
     for states, leaving in [("er", ""), ("dr", "d0")]:
         pair = groups(states)
@@ -94,7 +94,7 @@ def test_the_idlest_goes_and_a_gang_is_spared_as_long_as_it_can_be():
 def test_a_decision_settles_the_matter(states, wanted):
     fleet = groups(states)
     decision = decide(fleet, wanted, now=1)
-    for group in decision.dismiss + decision.relieve:
+    for group in decision.surplus + decision.expiring:
         assert not group.is_leaving
         group.state = GroupState.LEAVING
     serving = [group for group in fleet if group.ready_at is not None and not group.is_leaving]
@@ -106,10 +106,10 @@ def test_the_last_job_works_until_it_must_park():
     last, other = groups("rr")
     last.number = 1  # Which hands over early, if there is another to hand over to.
     set_deadlines(last, ends_at=3600, drain_seconds=25, renew_ahead=None)
-    assert last.renew_at < last.drain_at < last.park_at == 3565
+    assert last.renew_at < last.drain_at < last.last_drain_at == 3565
 
     def leaves(now, *others):
-        return decide([last, *others], 1 + len(others), now).relieve == [last]
+        return decide([last, *others], 1 + len(others), now).expiring == [last]
 
     assert [leaves(now) for now in (last.drain_at, 3564, 3565)] == [False, False, True]
     assert [leaves(now, other) for now in (last.drain_at - 1, last.drain_at)] == [False, True]
@@ -174,14 +174,14 @@ def test_500_jobs_outlive_three_walltimes(quota):
                 running += 1
             assert now < group.ends_at
         decision = decide(fleet, 500, now)
-        assert not decision.dismiss
-        fleet = [group for group in fleet if group not in decision.relieve]
+        assert not decision.surplus
+        fleet = [group for group in fleet if group not in decision.expiring]
         for number in itertools.islice(numbers, decision.start):
             fleet.append(Group(f"job-{number}", number, now))
             starts_at[fleet[-1]] = now + chance.uniform(5, 60)
         if now > 100:
             fewest = min(fewest, sum(group.ready_at is not None for group in fleet))
-            most_leaving = max(most_leaving, len(decision.relieve))
+            most_leaving = max(most_leaving, len(decision.expiring))
     assert fewest >= (500 if quota > 500 else 475)
     assert most_leaving <= 25
     assert 1500 <= next(numbers) <= 2500

@@ -24,6 +24,7 @@ from distributed import Client, get_client
 from stand_ins import TAG
 from support.clusters import events, on_each, workers
 from support.labs import simulated_host
+from support.leaks import assert_hidden
 from support.processes import wait_until
 
 import dask_rig
@@ -87,8 +88,8 @@ def assert_secrets_arrive_and_show_nowhere(cluster, client, vms, printed):
     roles = ("client", "scheduler", "worker")
     keys = [getattr(cluster.security, f"tls_{role}_key").splitlines()[1] for role in roles]
     assert len(set(keys)) == 3
-    for text in map(str, shown):
-        assert not [text[: text.index(each)][-200:] for each in (SECRET, *keys) if each in text]
+    for secret in (SECRET, *keys):
+        assert_hidden(secret, *shown)
     assert not any(keys[0] in str(vm.settings) for vm in vms.values())
 
 
