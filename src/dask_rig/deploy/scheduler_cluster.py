@@ -108,7 +108,7 @@ class SchedulerCluster(ClusterBase):
                     # Or each worker that leaves would be said to lose what it holds.
                     release_all_keys(self.scheduler)
                 await self.before_close()
-                if self.scheduler is not None:
+                if self.scheduler is not None and self.scheduler.status != Status.closed:
                     await self.scheduler.close()
             finally:
                 self._silencing.close()
