@@ -8,13 +8,14 @@ from typing import Any
 
 from distributed.deploy.cluster import Cluster
 
+from dask_rig import extension
 from dask_rig.launch.drain import hand_over
 from dask_rig.launch.losses import EVENT_TOPIC
 from dask_rig.launch.reports import REPORTS_KEY
 from dask_rig.scaling.launchers import WARNINGS_KEY, group_of_worker
 from dask_rig.scaling.policy import Group
 from dask_rig.scaling.waiting import ACTIVITY_KEYS
-from dask_rig.worker.messages import SAFEKEEPING_KEY
+from dask_rig.worker.messages import DRAINING_PART
 
 _ANSWER_SECONDS = 30.0
 
@@ -30,7 +31,9 @@ class SchedulerView:
 
     async def open(self) -> None:
         await self.ask("set_metadata", keys=[REPORTS_KEY], value={})
-        if await self.ask("get_metadata", keys=[SAFEKEEPING_KEY], default=False):
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            can_hold_results = await extension.has(self._cluster.scheduler_comm, DRAINING_PART)
+        if can_hold_results:
             await self.ask("rig_park_in", folder=self._cluster.parking_folder)
 
     def members(self, names: Container[str]) -> dict[str, list[str]]:
