@@ -17,7 +17,7 @@ from dask_rig.deploy.scheduler_cluster import SchedulerCluster
 from dask_rig.errors import LaunchError, OptionError, UnknownOptionError
 from dask_rig.launch.transport import prepare_transport
 from dask_rig.options import Options, values
-from dask_rig.pipeline import shortages
+from dask_rig.pipeline import missing_resources
 from dask_rig.scaling import launchers
 from dask_rig.scaling.adaptive import GroupAdaptive
 from dask_rig.scaling.backend import Backend
@@ -235,7 +235,9 @@ class GroupCluster(SchedulerCluster):
 
     async def after_start(self) -> None:
         await self.share_script()
-        await shortages.announce_guess(self.scheduler_comm, self.rig_options, self.may_have_gpus)
+        await missing_resources.announce_guess(
+            self.scheduler_comm, self.rig_options, self.may_have_gpus
+        )
         await self._fleet.open(self.name)
         self.background.start(self._stop_without_scheduler())
         if self.waits_for_first_workers:
