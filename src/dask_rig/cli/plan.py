@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import sys
 from typing import Any
 
 import click
@@ -16,8 +18,7 @@ from dask_rig.machine.packages import refuse_missing_packages
 from dask_rig.options import resolve
 from dask_rig.planning import Plan, library_threads, plan
 from dask_rig.planning.table import NUMBER_COLUMNS, rows_of
-
-_UNBOUNDED_WIDTH = 10_000
+from dask_rig.tables import table_lines
 
 
 @click.command(name="plan", cls=RigCommand)
@@ -51,21 +52,7 @@ def main(machine: str | None, as_json: bool, **flags: Any) -> None:
 
 
 def _print_table(planned: Plan) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     rows = rows_of(planned)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for column in rows[0]:
-        is_number = column in NUMBER_COLUMNS
-        table.add_column(column, justify="right" if is_number else "left", overflow="fold")
-    for row in rows:
-        # As Text, so that brackets in a name are not read as markup.
-        table.add_row(*(Text(printable(cell, keep="")) for cell in row.values()))
-    console = Console()
-    if not console.is_terminal:
-        console.width = _UNBOUNDED_WIDTH
-    console.print(table)
-    console.print()
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+    cells = [list(row.values()) for row in rows]
+    click.echo("\n".join(table_lines(list(rows[0]), cells, NUMBER_COLUMNS, width)) + "\n")

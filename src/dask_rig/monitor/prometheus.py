@@ -1,13 +1,14 @@
 """A status in Prometheus's text format."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
 
 from dask_rig.monitor.status import HostStatus, MissingWorker, Status, WorkerStatus
 
 #: A name, its labels, and its value if that is known.
-Sample = tuple[str, str, float | None]
+Sample = tuple[str, dict[str, str], float | None]
 
 _HELP = {
     "gpu_utilization_ratio": "How busy the GPU is, from 0 to 1",
@@ -29,25 +30,25 @@ _HELP = {
     "gangs": "Gangs that are running",
     "gang_ranks": "Ranks in running gangs of that function",
 }
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def exposition(status: Status, namespace: str | None) -> str:
+    # Late, since every cluster imports this module, and few are scraped.
+    from prometheus_client import Metric, generate_latest
+
     prefix = f"{namespace}_rig" if namespace else "rig"
-    samples = defaultdict(list)
+    metrics: dict[str, Metric] = {}
     for name, labels, value in _samples(status):
-        if value is not None:
-            samples[name].append(f"{prefix}_{name}{labels and f'{{{labels}}}'} {value}")
-    lines = []
-    for name, own in samples.items():
-        kind = "counter" if name.endswith("_total") else "gauge"
-        lines += [f"# HELP {prefix}_{name} {_HELP[name]}", f"# TYPE {prefix}_{name} {kind}", *own]
-    return "\n".join(lines) + "\n"
-
-
-@functools.lru_cache(maxsize=16384)
-def _labels(**labels: str) -> str:
-    return ",".join(f'{name}="{text.translate(_ESCAPES)}"' for name, text in labels.items())
+        if value is None:
+            continue
+        if name not in metrics:
+            family = name.removesuffix("_total")
+            kind = "gauge" if family == name else "counter"
+            metrics[name] = Metric(f"{prefix}_{family}", _HELP[name], kind)
+        metrics[name].add_sample(f"{prefix}_{name}", labels, value)
+    # Not the process's registry, which all its schedulers would share.
+    collector: Any = SimpleNamespace(collect=metrics.values)
+    return generate_latest(collector).decode()
 
 
 def _samples(status: Status) -> Iterator[Sample]:
@@ -55,23 +56,28 @@ def _samples(status: Status) -> Iterator[Sample]:
         yield from _of_gpus(host)
         yield from _of_workers(host)
     totals = status["totals"]
-    yield "workers", "", totals["workers"]
-    yield "workers_planned", "", totals["planned_workers"]
-    yield "restarts_total", "", totals["restarts"]
+    yield "workers", {}, totals["workers"]
+    yield "workers_planned", {}, totals["planned_workers"]
+    yield "restarts_total", {}, totals["restarts"]
     for kind, count in status["fault_counts"].items():
-        yield "faults_total", _labels(kind=kind), count
-    yield "parked_bytes", "", sum(depot["bytes"] for depot in status["parked"])
-    yield "gangs", "", len(status["gangs"])
+        yield "faults_total", {"kind": kind}, count
+    yield "parked_bytes", {}, sum(depot["bytes"] for depot in status["parked"])
+    yield "gangs", {}, len(status["gangs"])
     ranks: defaultdict[str, int] = defaultdict(int)
     for gang in status["gangs"]:
         ranks[gang["name"]] += gang["size"]
     for name, count in ranks.items():
-        yield "gang_ranks", _labels(function=name), count
+        yield "gang_ranks", {"function": name}, count
 
 
 def _of_gpus(host: HostStatus) -> Iterator[Sample]:
     for gpu in host["gpus"]:
-        labels = _labels(host=host["name"], gpu=gpu["label"], uuid=gpu["uuid"], model=gpu["name"])
+        labels = {
+            "host": host["name"],
+            "gpu": gpu["label"],
+            "uuid": gpu["uuid"],
+            "model": gpu["name"],
+        }
         rate = gpu["utilization"]
         yield "gpu_utilization_ratio", labels, None if rate is None else rate / 100
         yield "gpu_memory_used_bytes", labels, gpu["memory_used"]
@@ -80,23 +86,25 @@ def _of_gpus(host: HostStatus) -> Iterator[Sample]:
 
 def _of_workers(host: HostStatus) -> Iterator[Sample]:
     for worker in host["workers"]:
-        labels = _labels(host=host["name"], worker=worker["name"])
+        labels = {"host": host["name"], "worker": worker["name"]}
         is_down = worker["state"] == "silent" or any(gpu["is_lost"] for gpu in worker["gpus"])
         yield from _of_slot(worker, labels, is_down)
         for tier, size in worker["stored"].items():
-            yield "worker_stored_bytes", f'{labels},tier="{tier}"', size
+            yield "worker_stored_bytes", {**labels, "tier": tier}, size
         for move, moved in worker["moved"].items():
-            yield "worker_moved_bytes_total", f'{labels},activity="{move}"', moved
+            yield "worker_moved_bytes_total", {**labels, "activity": move}, moved
         for route, size in (worker["received"] or {}).items():
-            yield "worker_received_bytes_total", f"{labels},{_labels(route=route)}", size
+            yield "worker_received_bytes_total", {**labels, "route": route}, size
         yield "worker_kept_bytes", labels, worker["kept"]
         yield "worker_child_processes", labels, worker["children"]
     for gone in host["missing"]:
-        yield from _of_slot(gone, _labels(host=host["name"], worker=gone["name"]), is_down=True)
+        yield from _of_slot(gone, {"host": host["name"], "worker": gone["name"]}, is_down=True)
 
 
-def _of_slot(worker: WorkerStatus | MissingWorker, labels: str, is_down: bool) -> Iterator[Sample]:
+def _of_slot(
+    worker: WorkerStatus | MissingWorker, labels: dict[str, str], is_down: bool
+) -> Iterator[Sample]:
     yield "worker_up", labels, int(not is_down)
     yield "worker_restarts_total", labels, worker["restarts"]
     for gpu in worker["gpus"]:
-        yield "worker_gpu_info", f"{labels},{_labels(gpu=gpu['label'], uuid=gpu['uuid'])}", 1
+        yield "worker_gpu_info", {**labels, "gpu": gpu["label"], "uuid": gpu["uuid"]}, 1

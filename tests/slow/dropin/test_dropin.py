@@ -19,7 +19,7 @@ import pytest
 from dask_cuda import plugins, utils
 from dask_cuda.device_host_file import DeviceHostFile
 from dask_cuda.proxify_host_file import ProxifyHostFile
-from distributed import Client, LocalCluster, Nanny, Scheduler, SpecCluster, wait
+from distributed import Client, LocalCluster, Nanny, Scheduler, SpecCluster, WorkerPlugin, wait
 from support.clusters import on, on_each, running, workers
 from support.processes import free_ports, wait_until
 from support.simulator import GiB, MiB, current_uuid, pids_by_gpu, simulated, use_first_gpu
@@ -160,6 +160,37 @@ def test_a_dask_cuda_program_runs_unedited(capsys):
     with running(LocalCUDACluster, device_memory_limit="2MiB", **old) as (_, client):
         assert [store for store, *_ in client.run(tiers).values()] == ["ProxifyHostFile"]
         assert on(client, 0, lambda x: type(x).__name__, [client.submit(vector, 1)]) == "LazyList"
+
+
+@pytest.mark.sim("two")
+def test_the_cluster_of_rapids_test_suites_waits_for_its_worker_and_hides_env(capsys, tmp_path):
+    from dask_cuda.utils_test import IncreasedCloseTimeoutNanny
+
+    class Uploader(WorkerPlugin):
+        def setup(self, worker):
+            self.request = {"headers": [f"Bearer {os.environ['HF_TOKEN']}"], "api": "v1"}
+
+        async def teardown(self, worker):
+            await asyncio.sleep(5.5)  # Longer than a worker usually gets.
+            (tmp_path / "uploaded").touch()
+
+    cluster = dask_cuda.LocalCUDACluster(
+        CUDA_VISIBLE_DEVICES="1",
+        protocol="tcp",
+        scheduler_port=0,
+        worker_class=IncreasedCloseTimeoutNanny,
+        env={"HF_TOKEN": "s3cr3t-marker", "VERBOSE": "1"},
+        plugins=[Uploader()],
+        **ON_LOOPBACK,
+    )
+    with cluster, Client(cluster) as client:
+        assert isinstance(cluster.workers[1], IncreasedCloseTimeoutNanny)
+        assert on_each(client, mask) == {1: "1"}
+        shown = utils.get_cluster_configuration(client)["[plugin] Uploader"]["request"]
+        assert shown == {"headers": ["Bearer <hidden>"], "api": "v1"}
+        utils.print_cluster_config(client)
+        assert "s3cr3t" not in capsys.readouterr().out
+    assert (tmp_path / "uploaded").exists()
 
 
 @pytest.mark.sim("two")

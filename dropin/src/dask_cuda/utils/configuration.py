@@ -17,15 +17,18 @@ from dask_rig.store import Store
 
 _MEMORY_SETTINGS = ("limit", "pause_fraction", "spill_fraction", "target_fraction")
 _SIZES = ("memory_limit", "device-memory-limit", "initial_pool_size", "maximum_pool_size")
+# A shorter value, such as "1", would be found in any text.
+_SHORTEST_TOKEN = 6
 
 
 def get_worker_config(dask_worker: Worker) -> dict[str, Any]:
     config: dict[str, Any] = {}
     if options := getattr(dask_worker, "_rig_options", None):
         config.update(_as_plugins(options))
+    secrets = [str(value) for value in ((options and options.env) or {}).values()]
     for plugin in dask_worker.plugins.values():
         if not isinstance(plugin, StoreViews):
-            config[f"[plugin] {type(plugin).__name__}"] = _settings_of(plugin)
+            config[f"[plugin] {type(plugin).__name__}"] = _hiding(secrets, _settings_of(plugin))
     for name in _MEMORY_SETTINGS:
         config[f"memory_{name}"] = getattr(dask_worker.memory_manager, f"memory_{name}")
     if isinstance(store := dask_worker.data, Store) and store.tiers.limits.device < math.inf:
@@ -69,6 +72,20 @@ def _settings_of(plugin: object) -> dict[str, Any]:
             if not name.startswith("_") and json.dumps(value):
                 settings[name] = value
     return settings
+
+
+def _hiding(secrets: list[str], value: Any) -> Any:
+    """A plugin may have kept a token that was given in `env=`, perhaps inside a URL or header."""
+    if isinstance(value, dict):
+        return {key: _hiding(secrets, each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_hiding(secrets, each) for each in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, str):
+        for secret in filter(None, secrets):
+            if value == secret or len(secret) >= _SHORTEST_TOKEN:
+                value = value.replace(secret, "<hidden>")
+    return value
 
 
 async def get_scheduler_configuration(client: Client) -> dict[str, Any]:
