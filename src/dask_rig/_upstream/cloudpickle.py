@@ -24,6 +24,10 @@ def is_tracked(cls: type) -> bool:
     return cls in module._DYNAMIC_CLASS_TRACKER_BY_CLASS
 
 
+def tracked_class(tracking_id: str) -> Any:
+    return module._DYNAMIC_CLASS_TRACKER_BY_ID.get(tracking_id)
+
+
 def tracked_classes() -> list[Any]:
     alive = (reference() for reference in module._DYNAMIC_CLASS_TRACKER_BY_ID.valuerefs())
     return [cls for cls in alive if cls is not None]

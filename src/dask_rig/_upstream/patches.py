@@ -213,7 +213,8 @@ SCRIPT_DEFINITIONS = Patch(
     "correctness",
     (
         Uses(f"{_CLOUDPICKLE}:_class_getnewargs", "_get_or_create_tracker_id"),
-        Uses(f"{_CLOUDPICKLE}:_make_skeleton_class", "_lookup_class_or_track"),
+        Has(f"{_CLOUDPICKLE}:_make_skeleton_class", "class_tracker_id extra"),
+        Has(f"{_CLOUDPICKLE}:_make_skeleton_enum", "class_tracker_id extra"),
         Uses(f"{_CLOUDPICKLE}:_lookup_class_or_track", "_DYNAMIC_CLASS_TRACKER_BY_CLASS"),
         Uses(f"{_CLOUDPICKLE}:_lookup_class_or_track", "_DYNAMIC_CLASS_TRACKER_BY_ID"),
         Uses(f"{_CLOUDPICKLE}:_dynamic_class_reduce", "_class_setstate"),

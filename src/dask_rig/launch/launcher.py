@@ -134,7 +134,7 @@ class Launcher:
             nanny.preloads, self.early_preloads = loaded, None
             for preload in loaded:
                 preload.dask_object = nanny
-        _slow_the_clock(nanny.config, self._crowding)
+        _lengthen_tick_interval(nanny.config, self._crowding)
         spare = spare_memory(slot, self._slots, self._memory, nanny.config)
         dask.config.set({SPARE_MEMORY_KEY: spare}, config=nanny.config)
         nanny.connection_args.update(keys.connection_args(self.security, options))
@@ -220,7 +220,7 @@ def _classes(given: type | str | None) -> tuple[type[RigNanny], type | str | Non
     return RigNanny, given
 
 
-def _slow_the_clock(config: dict[str, Any], workers_per_core: float) -> None:
+def _lengthen_tick_interval(config: dict[str, Any], workers_per_core: float) -> None:
     """Dozens of workers to a core would fill it just by timing their own event loops."""
     tick = config["distributed"]["admin"]["tick"]
     if workers_per_core > 4 and tick["interval"] == "20ms":

@@ -42,7 +42,8 @@ def patch_cloudpickle() -> None:
         patches.SCRIPT_DEFINITIONS,
         upstream.module,
         _get_or_create_tracker_id=around(_id_of_class),
-        _lookup_class_or_track=around(_class_with_id),
+        _make_skeleton_class=around(_make_class),
+        _make_skeleton_enum=around(_make_class),
         _class_setstate=around(_fill_class),
     )
     patches.apply(patches.SCRIPT_DEFINITIONS, cloudpickle.Pickler, reducer_override=around(_reduce))
@@ -58,9 +59,13 @@ def _id_of_class(usual: Callable[[Any], str], cls: Any) -> str:
     return versions.version_of(cls) if is_own and Process.runs_script else usual(cls)
 
 
-def _class_with_id(usual: Callable[..., Any], version: str | None, empty_class: Any) -> Any:
-    own = versions.original(version) if version else None
-    return usual(version, empty_class) if own is None else own
+def _make_class(usual: Callable[..., Any], *args: Any) -> Any:
+    """cloudpickle makes an empty class even if it has one, which `__init_subclass__` would see."""
+    version = args[-2] or ""
+    for known in (versions.original(version), upstream.tracked_class(version)):
+        if known is not None:
+            return known
+    return usual(*args)
 
 
 def _fill_class(usual: Callable[..., Any], cls: type, state: Any) -> type:

@@ -22,16 +22,22 @@ if TYPE_CHECKING:
 
 
 def prepare_worker() -> None:
-    # The import hooks only log a patch that cannot be applied. Here it stops the start.
-    pickling.patch_cloudpickle()
-    client.patch_distributed()
-    _replace_main()
+    Process.runs_script = False
+    main_module.install()
+    patches.apply(
+        patches.CLOUDPICKLE_REBUILDING,
+        upstream.module,
+        _function_setstate=around(_fill_function),
+        _class_setstate=around(_fill_class),
+        _make_typevar=around(_make_typevar),
+    )
+    _prepare_for_children()
 
 
 def prepare_rank() -> None:
     """As under torchrun, it has one set of globals."""
     Process.namespace = {"__name__": "__main__"}
-    _replace_main()
+    prepare_worker()
 
 
 def use_scheduler(address: str, security: "Security", server_hostname: str | None = None) -> None:
@@ -77,19 +83,6 @@ def _prepare_child(origin: main_module.Origin) -> _ChildSetup:
         else:
             prepare_rank()
     return _ChildSetup()
-
-
-def _replace_main() -> None:
-    Process.runs_script = False
-    main_module.install()
-    patches.apply(
-        patches.CLOUDPICKLE_REBUILDING,
-        upstream.module,
-        _function_setstate=around(_fill_function),
-        _class_setstate=around(_fill_class),
-        _make_typevar=around(_make_typevar),
-    )
-    _prepare_for_children()
 
 
 def _prepare_for_children() -> None:

@@ -4,7 +4,7 @@ import pytest
 
 SCRIPT = """
 import dataclasses, enum, functools, gc, multiprocessing, os, pickle, sys, weakref
-import dask.array, dask.dataframe, numpy, pandas, toolz
+import dask.array, dask.bag, dask.dataframe, numpy, pandas, toolz
 from distributed import Client, Event, get_worker
 from dask_rig import LocalRigCluster, gang, map_batches
 
@@ -68,6 +68,25 @@ class Point:
 def unrelated():
     return os.urandom(8)
 
+class Codec:
+    known = []
+
+    def __init_subclass__(cls):
+        cls.known.append(cls)
+
+class Zip(Codec):
+    pass
+
+class Refused(Exception):
+    pass
+
+def refuse():
+    raise Refused
+
+class Counter:
+    def read(self):
+        return cached()
+
 def in_child():
     with multiprocessing.get_context("fork").Pool(1) as pool:
         return pool.apply(cached)
@@ -83,13 +102,16 @@ def read_all(gate, model, mode):
 def add_scale(part, _):
     return part + SCALE
 
+def add_cached(model, number):
+    return number + model.read_once()
+
 def check(client):
     global SCALE, again
     run = lambda *call: client.submit(*call, pure=False).result(60)
     first, point = run(unrelated), client.submit(Point, 1)
     gate = client.submit(lambda: Event("go").wait(120))
     frame = dask.dataframe.from_pandas(pandas.DataFrame({"x": [0]}), 1)
-    tasks, frames, arrays, kept = [], [], [], []
+    tasks, frames, arrays, bags, kept = [], [], [], [], []
     for SCALE in range(3):
         SETTINGS["scale"] = Model.scale = SCALE
 
@@ -100,6 +122,8 @@ def check(client):
         tasks.append(client.submit(read_all, gate, Model(), Mode.FAST))
         kept.append(frame.map_partitions(add_scale, dask.delayed(gate), meta=frame))
         frames.append(client.persist(kept[-1]))
+        numbers = dask.bag.from_sequence([0]).map(add_scale, dask.delayed(gate))
+        bags.append(client.compute(numbers.map(functools.partial(add_cached, Model()))))
         zeros = dask.array.zeros(2, dtype=int)
         arrays.append(client.persist(map_batches(zeros, Model(), on="cpu", meta=zeros)))
     SCALE = 99
@@ -108,12 +132,17 @@ def check(client):
         got = tasks[scale].result(60)
         assert got == dict.fromkeys(got, scale), (scale, got)
         assert arrays[scale].compute().tolist() == [scale] * 2
-        assert frames[scale].compute().x.tolist() == [scale], "frames"
+        assert frames[scale].compute().x.tolist() == [scale]
+        assert bags[scale].result(60) == [2 * scale]
 
     # What has not changed is still one object, and results are of the script's own classes.
     assert run(unrelated) == first and run(lambda p: p == Point(1), point)
     assert run(lambda: (Model(2), Mode.FAST, cached)) == (Model(2), Mode.FAST, cached)
+    assert run(lambda _: len(Codec.known), Zip()) == 1 and Codec.known == [Zip]
+    assert type(client.submit(refuse).exception(60)) is Refused
+    actor = client.submit(Counter, actor=True).result(60)
     SCALE = 7
+    assert actor.read().result(60) == 99
     assert Model().read() == 7, "its methods have been replaced by copies"
     assert gang.run(client, lambda: (cached(), Model().read()), size=1, timeout=60) == [(7, 7)]
 
