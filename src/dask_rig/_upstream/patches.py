@@ -262,6 +262,21 @@ SPEC_SIGTERM = Patch(
 
 # In the scheduler.
 
+STEP_SCHEDULING = Patch(
+    "scheduler",
+    "The records of the tasks in a graph with `map_batches`",
+    "Their restrictions are changed, to [place them and hold them back]"
+    "(pipelines.md#what-the-scheduler-shows). A finished task with a small result, such as a "
+    "write, is replaced by that result, so that losing a worker does not repeat it.",
+    "correctness",
+    (
+        Uses(f"{_SCHEDULER}.valid_workers", "worker_restrictions resource_restrictions"),
+        Uses(f"{_SCHEDULER}._transition_waiting_no_worker", "unrunnable monotonic"),
+        Uses(f"{_SCHEDULER}._task_to_msg", "run_spec dependencies"),
+        Has(f"{_SCHEDULER}.worker_objective", "ts ws"),
+        Has(f"{_SCHEDULER}.is_rootish", "ts"),
+    ),
+)
 ADAPTIVE_TARGET = Patch(
     "scheduler",
     "`Scheduler.adaptive_target`, from the first gang or `map_batches` on",

@@ -19,7 +19,7 @@ from dask_rig.monitor import pages, prometheus
 from dask_rig.monitor.history import SAMPLE_SECONDS, History
 from dask_rig.monitor.observer import Observer, status_in
 from dask_rig.monitor.plots import plots_of
-from dask_rig.pipeline import shortages
+from dask_rig.pipeline.missing_resources import MissingResources
 
 PAGE = "rig"
 _SCRIPTS = str(Path(__file__).with_name("static"))
@@ -39,7 +39,7 @@ def attach(scheduler: Scheduler) -> None:
     # First, so that a worker's end is listed before the loss of its data.
     extension.install(scheduler, Observer)
     extension.install(scheduler, LossReporter)
-    shortages.attach(scheduler)
+    extension.install(scheduler, MissingResources)
     extension.install(scheduler, _Page)
 
 

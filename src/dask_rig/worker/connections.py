@@ -31,7 +31,8 @@ class ConnectionsMixin(Worker if TYPE_CHECKING else object):  # type: ignore[mis
 
     async def get_startup_information(self) -> dict[str, Any]:
         """Called once the scheduler has been reached, and before this worker joins it."""
-        if found := await extension.installed(self.scheduler):
+        # A request that was refused for its version leaves an extension with no parts.
+        if (found := await extension.installed(self.scheduler)) and found["parts"]:
             ours = f"worker {self.name}", __version__
             extension.check_versions(ours, ("the scheduler", found["version"]))
         return {**await super().get_startup_information(), extension.VERSION_KEY: __version__}

@@ -135,6 +135,9 @@ async def test_another_version_of_the_scheduler_is_refused_by_clients_and_worker
             await OurWorker(scheduler.address, name="late", **LOOPBACK)
         assert f"worker late {both}" in str(failure.value.__cause__)
         assert not scheduler.workers
+        await client.set_metadata(extension.NAME, {"version": "9.0", "parts": []})
+        async with OurWorker(scheduler.address, **LOOPBACK):
+            assert scheduler.workers
 
 
 @on_a_loop
