@@ -59,6 +59,8 @@ def keywords_by_class():
         jobs = [cls.job_cls for cls in classes if hasattr(cls, "job_cls")]
         return keywords_of(base for cls in (*classes, *jobs) for base in cls.__mro__)
 
+    clouds = cloud.EC2Cluster, cloud.GCPCluster, cloud.AzureVMCluster
+    in_clouds = stock(cloud).union(*(cls.settings_class.keywords() for cls in clouds))
     reserved = {"scheduler_ip", "scheduler_port", "http_prefix", "handlers"}
     usual = CANONICAL.keys() | (keywords_of([Worker]) - reserved)
     grouped = usual | TIMING_DEFAULTS.keys() | keywords_of([SpecCluster]) - {"scheduler", "worker"}
@@ -71,7 +73,7 @@ def keywords_by_class():
         "CudaWorker": (CUDAWorker, usual | old | named_by(RigWorker)),
         "Ssh": (ssh.SSHCluster, grouped),
         "Queue": (jobqueue.SLURMCluster, grouped | stock(jobqueue)),
-        "Cloud": (cloud.EC2Cluster, grouped | stock(cloud)),
+        "Cloud": (cloud.EC2Cluster, grouped | in_clouds | {"scheduler_options", "worker_options"}),
     }
     return {name: names - named_by(cls) for name, (cls, names) in taken.items()}
 

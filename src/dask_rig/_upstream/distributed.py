@@ -32,10 +32,6 @@ from distributed.utils_comm import gather_from_workers as gather_from_workers
 from distributed.worker_memory import parse_memory_limit
 
 from dask_rig._upstream import patches
-from dask_rig._upstream.gpu_metrics import (
-    servers_without_gpu_metrics as servers_without_gpu_metrics,
-)
-from dask_rig._upstream.spec_cluster import ReconcilingCluster as ReconcilingCluster
 
 logger = logging.getLogger("dask_rig")
 

@@ -18,6 +18,10 @@ from dask_rig.errors import RigError
 class HookedCluster(Cluster):
     """What a subclass needs of a Cluster, under public names."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        patches.raise_earlier_error()
+        super().__init__(*args, **kwargs)
+
     def before_start(self) -> None:
         """Called on the cluster's loop before the scheduler is made."""
 
@@ -74,7 +78,6 @@ class ReconcilingCluster(HookedCluster, SpecCluster):
         """Make `workers` match `worker_spec`. Calls never overlap."""
 
     async def _start(self) -> None:
-        patches.raise_earlier_error()
         patches.apply(patches.CLUSTER_RECONCILING)
         is_first = self.status == Status.created
         self.before_start()

@@ -12,7 +12,7 @@ from dask_rig import extension, monitor
 from dask_rig._upstream.gpu_metrics import servers_without_gpu_metrics
 from dask_rig._upstream.scheduler_records import HTTP_PREFIX_KEY
 from dask_rig.errors import LaunchError
-from dask_rig.launch import safekeeping
+from dask_rig.launch.draining_part import Draining
 from dask_rig.network.keys import protocol_of
 from dask_rig.options import Options
 from dask_rig.script.lookup import ScriptNames
@@ -43,7 +43,7 @@ def make_scheduler(**options: Any) -> Scheduler:
 def extend(scheduler: Scheduler) -> None:
     """With the parts that dask-rig's own clusters have from the start."""
     monitor.attach(scheduler)
-    safekeeping.attach(scheduler)
+    extension.install(scheduler, Draining)
     extension.install(scheduler, ScriptNames)
 
 

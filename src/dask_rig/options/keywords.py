@@ -334,7 +334,6 @@ class Queue(_Shared, total=False):
     submit_command_extra: Any
     use_stdin: Any
     walltime: Any
-    worker: Any
     worker_class: type | str | None
     """A subclass of distributed.Worker, or its dotted name."""
     worker_command: Any
@@ -407,7 +406,6 @@ class Cloud(_Shared, total=False):
     vnet: Any
     volume_tags: Any
     vpc: Any
-    worker: Any
     worker_class: type | str | None
     """A subclass of distributed.Worker, or its dotted name."""
     worker_gpu_type: Any

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 from dask_rig.options import Options
 
-#: Under this key a scheduler's metadata says that it has dask-rig's own handlers.
-SAFEKEEPING_KEY = "dask-rig-safekeeping"
 #: The name of the scheduler extension's part for draining.
 DRAINING_PART = "dask-rig-draining"
 #: In a worker's Dask config: the bytes of shards that it may hold outside its memory limit.
