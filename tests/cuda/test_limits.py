@@ -22,9 +22,7 @@ EACH = pytest.mark.parametrize("library", ["torch", "cupy"])
 
 
 @pytest.mark.sim("two", "--memory", "256MiB", "--context-memory", "32MiB")
-@pytest.mark.parametrize(
-    "library", ["torch", "cupy", pytest.param("cupy-rmm", marks=pytest.mark.rmm)]
-)
+@EACH
 def test_the_main_job(commands, library):
     example = Path(__file__).parents[2] / "examples" / "larger_than_the_card.py"
     job = commands.start(sys.executable, example, library)

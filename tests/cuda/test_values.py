@@ -222,6 +222,24 @@ def test_a_write_through_a_view_of_a_lazy_item_is_kept(make_store, library):
 
 
 @ONE
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_a_write_is_kept_also_through_a_view_that_outlives_an_eviction(make_store, library):
+    def write(array, byte):
+        host = numpy.full(len(array), byte, "u1")
+        array.set(host) if library == "cupy" else array.copy_(__import__("torch").from_numpy(host))
+
+    store = make_store()
+    write(after_disk(store, {"w": full(library, 1, 0)})["w"], 1)
+    view = store["travelled"]["w"][:4]
+    store.tiers.spill_from_device()
+    write(view, 9)
+    del view
+    store.tiers.spill_from_device()
+    assert store.usage()["device"] == 0
+    assert total(library, store["travelled"]["w"]) == MiB + 4 * 8
+
+
+@ONE
 def test_a_model_and_its_optimiser_stay_tied_under_jit_unspill(make_store):
     import torch
 

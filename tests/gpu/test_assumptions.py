@@ -91,16 +91,64 @@ def test_the_legacy_stream_is_not_ready_while_its_kernel_runs():
 def test_a_contexts_event_follows_every_stream_and_no_later_work():
     needs("cupy")
     source = """
-    from dask_rig.store.fences import Fence
+    from dask_rig.store.synchronization import activity
 
     earlier, later = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
     launch(0.5, earlier)
-    fence = Fence()
-    launch(5, later)
-    fence.wait()
+    activity.devices = range(1)
+    with activity.user_code():
+        launch(5, later)
+        activity.wait(0)
     print(earlier.done, later.done)
     """
     assert printed_by(SPINNING + source) == ["True", "False"]
+
+
+@pytest.mark.kernels
+def test_an_event_on_the_per_thread_stream_follows_the_legacy_stream():
+    needs("cupy")
+    source = """
+    from dask_rig.store.synchronization import DefaultStreamEvent
+
+    launch(0.5)
+    DefaultStreamEvent(0).wait()
+    print(cupy.cuda.Stream.null.done)
+    """
+    assert printed_by(SPINNING + source) == ["True"]
+
+
+@pytest.mark.parametrize(
+    ("call", "is_relaxed", "outcome"),
+    [
+        ("call('cuMemAlloc', 8)", False, "invalidated"),
+        ("call('cuCtxSynchronize')", True, "invalidated"),
+        ("call('cuMemFree', call('cuMemAlloc', 8))", True, "intact"),
+        ("call('cuMemFreeHost', call('cuMemHostAlloc', 8, 0))", True, "intact"),
+        ("DefaultStreamEvent(0).wait()", True, "intact"),
+    ],
+)
+def test_which_calls_of_another_thread_invalidate_a_capture(call, is_relaxed, outcome):
+    source = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        from support.captures import by_driver
+        from dask_rig.machine.cuda_driver import call, ensure_context, relax_capture_mode
+        from dask_rig.store.synchronization import DefaultStreamEvent
+
+        def other():
+            ensure_context()
+            {is_relaxed} and relax_capture_mode()
+            {call}
+
+        ensure_context()
+        for is_blocking in (False, True):
+            try:
+                with by_driver(is_blocking), ThreadPoolExecutor(1) as pool:
+                    pool.submit(other)
+                print("intact")
+            except RuntimeError:
+                print("invalidated")
+    """
+    assert printed_by(source) == [outcome] * 2
 
 
 def test_what_a_peer_has_written_through_ipc_can_be_read():
@@ -108,10 +156,10 @@ def test_what_a_peer_has_written_through_ipc_can_be_read():
         import subprocess, sys
         from dask_rig.transfer.ipc_buffers import IpcBuffer
 
-        window = IpcBuffer(2**21)
+        buffer = IpcBuffer(2**21)
         peer = "from dask_rig.transfer.ipc_buffers import PeerBuffers as O; O().write(%r, b'hello')"
-        subprocess.run([sys.executable, "-c", peer % window.handle], check=True, timeout=60)
-        print(window.read(5).decode())
+        subprocess.run([sys.executable, "-c", peer % buffer.handle], check=True, timeout=60)
+        print(buffer.read(5).decode())
     """
     assert printed_by(source) == ["hello"]
 

@@ -110,10 +110,12 @@ def check(report, is_simulated, site, peer):
     assumptions = "tests/gpu/test_assumptions.py"
     bench = [*on_gpu, "benchmarks/spilling.py", "--peer-python", *python, "--repeat=1"]
     bench += ["--only=limit", *bench_flags]
-    others = [*pytest, "tests/gpu", "--ignore", assumptions]
+    capture = "tests/gpu/test_capture.py"
+    others = [*pytest, "tests/gpu", "--ignore", assumptions, "--ignore", capture]
     # Each has a limit of its own, so that one which hangs leaves time for the next.
     steps = {
         "The simulators' assumptions": ([*pytest, assumptions], ours, 120, table_of_tests),
+        "CUDA graph capture": ([*pytest, capture], ours, 120, table_of_tests),
         "Spilling beside dask-cuda": (bench, [*ours, peer], 180, fenced),
         "The GPU tests": (others, ours, SECONDS, table_of_tests),
     }

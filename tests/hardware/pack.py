@@ -1,6 +1,7 @@
 """Download the wheels that a GPU host needs for check.py: python pack.py [ITS_PYTHON_VERSION]
 
-The host is taken to have NumPy, and whichever GPU libraries are to be tested.
+The host is taken to have NumPy, and whichever GPU libraries are to be tested. For RMM that is
+its wheel, rmm-cu12 or rmm-cu13.
 """
 
 import platform
@@ -15,7 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 THIS_PYTHON = "{}.{}".format(*sys.version_info)
 # One Dask for both sides of the benchmark: the one that dask-cuda pins.
-WITH_DEPENDENCIES = ["distributed==2026.7.1", "pytest", "pytest-timeout", "cuda-core", "pandas"]
+WITH_DEPENDENCIES = ["distributed==2026.7.1", "pytest", "pytest-timeout", "pandas"]
+WITH_DEPENDENCIES += ["cuda-bindings", "cuda-core"]
 # Its dependencies are above, but for the dashboard's, which are large.
 PEER = ["dask-cuda==26.10.*", "rapids-dask-dependency==26.10.*"]
 

@@ -72,7 +72,9 @@ def pids_by_gpu():
     return {index: {p.pid for p in listing(handle)} for index, handle in _handles()}
 
 
-def used_memory():
+def used_memory(gpu=None):
+    """Of the GPU with that index, or of them all."""
     import pynvml
 
-    return sum(pynvml.nvmlDeviceGetMemoryInfo(handle).used for _, handle in _handles())
+    chosen = (handle for index, handle in _handles() if gpu in (None, index))
+    return sum(pynvml.nvmlDeviceGetMemoryInfo(handle).used for handle in chosen)

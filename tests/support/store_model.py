@@ -52,6 +52,21 @@ def make_value(library, chance):
     return [byte, {"v": array}, view], lambda got: check(got[1]["v"]) and check(got[2], size // 4)
 
 
+def updated(store, key, check, note):
+    """Changes it in place, as a task does, if it is a list. Returns the new check."""
+    with store.holding([key]):
+        if not isinstance(value := store[key], list):
+            return check
+        value[3:] = [note]
+    original = getattr(check, "original", check)
+
+    def check_note(got):
+        return got[3] == note and original(got)
+
+    check_note.original = original
+    return check_note
+
+
 @contextlib.contextmanager
 def unless_the_card_is_full():
     try:
@@ -69,6 +84,8 @@ def act_at_random(store, library, chance, keys, steps):
         with unless_the_card_is_full():
             if action < 0.4:
                 store[key], model[key] = make_value(library, chance)
+            elif action < 0.5 and key in model:
+                model[key] = updated(store, key, model[key], chance.random())
             elif action < 0.8 and key in model:
                 assert model[key](store[key]), key
             elif action < 0.9 and key in model:

@@ -1,14 +1,19 @@
 """Stores for tests, and questions to ask of them."""
 
+import gc
+
 import pytest
 
 from support.clusters import workers
 from support.simulator import use_first_gpu
 
+pytest_plugins = ["support.shared_machine"]
+
 
 @pytest.fixture
 def make_store(tmp_path):
     from dask_rig.store import Store
+    from dask_rig.store.adapters.registry import release_caches
     from dask_rig.store.limits import Limits
 
     stores = []
@@ -22,7 +27,14 @@ def make_store(tmp_path):
 
     yield make
     for store in stores:
+        store.clear()
         store.close()
+    # The next test may run in this process too.
+    gc.unfreeze()
+    gc.enable()
+    stores.clear()
+    gc.collect()
+    release_caches()
 
 
 def tiers(store):

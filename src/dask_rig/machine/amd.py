@@ -20,6 +20,10 @@ _INTEGRATED = frozenset(
 _MI300A = 0x74A0
 
 Properties = dict[str, int]
+NO_ACCESS = (
+    "this host has AMD GPUs, but /dev/kfd or /dev/dri/renderD* cannot be opened "
+    "(join their group, usually render, or pass both to the container)"
+)
 
 
 def find_gpus(root: Path) -> Findings:
@@ -32,10 +36,7 @@ def find_gpus(root: Path) -> Findings:
         and _may_open(root / f"dev/dri/renderD{facts.get('drm_render_minor')}")
     ]
     if not usable and any(not _is_integrated(facts) for _, facts in nodes):
-        return Findings(
-            problem="this host has AMD GPUs, but /dev/kfd or /dev/dri/renderD* cannot be opened "
-            "(join their group, usually render, or pass both to the container)"
-        )
+        return Findings(problem=NO_ACCESS)
     ids = Counter(facts.get("unique_id", 0) for _, facts in usable)
     cards = Counter(_card(root, facts) for _, facts in nodes)
     gpus = []

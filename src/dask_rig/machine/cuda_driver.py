@@ -86,7 +86,7 @@ own_device = _Device()
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | None:
+def _library() -> "ctypes.CDLL | None":
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:

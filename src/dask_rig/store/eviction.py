@@ -48,7 +48,6 @@ class Evictor:
         self.disk = disk
         self.accounting = Accounting(limits.unified)
         self.device_usage = DeviceUsage(limits.device, limits.share)
-        self.ledger = self.accounting
         self.borrowed = BorrowedValues(self.accounting)
         self.copier = Copier(limits.pinned)
         #: Totals by activity and unit, as Dask's Prometheus route wants them.

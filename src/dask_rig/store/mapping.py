@@ -302,11 +302,7 @@ class Store(MutableMapping[Hashable, Any]):
 
     def _split(self, entry: Entry) -> tuple[Skeleton, list[Any]]:
         """A lazy container's items, and any device values that a task has put beside them."""
-        with self.tiers.accounting.pinned(entry):
-            container = self.tiers.load(entry)
-            if not entry.is_on_device:
-                return split(container)
-            return split(container, lambda item: bool(traversal.device_values(item)))
+        return split(self.tiers.load(entry), lambda item: bool(traversal.device_values(item)))
 
     def files_of(self, key: Hashable) -> tuple[list[File], Skeleton | None] | None:
         """If the value is on disk alone: its files, and the skeleton that they fill, if any."""

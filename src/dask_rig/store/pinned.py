@@ -8,8 +8,6 @@ import weakref
 
 from dask_rig.errors import DriverError
 from dask_rig.machine.cuda_driver import call, on_device
-from dask_rig.machine.cuda_driver import ensure_context as ensure_context
-from dask_rig.machine.cuda_driver import own_device as home  # noqa: F401
 
 CHUNK = 8 * 2**20
 #: The driver pins memory in steps of this, so a chunk of any other size would waste some.

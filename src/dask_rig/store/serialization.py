@@ -71,7 +71,7 @@ class _Process:
     is_worker: bool = False
 
 
-process = landing = _Process()
+process = _Process()
 
 
 def set_up_worker(vendor: str | None) -> None:

@@ -9,7 +9,6 @@ It does not cover what a second task did meanwhile. Another event is then record
 capture is under way that a library has told us of.
 """
 
-import collections
 import contextlib
 import ctypes
 import functools
@@ -101,33 +100,36 @@ captures = Captures()
 
 
 class Activity:
-    """Which threads are running the user's code, and an event for all the work before that."""
+    """Whether the user's code is running, and an event for all the work before that."""
 
     def __init__(self) -> None:
         #: Those of a worker. A process with none records a new event for each wait.
         self.devices = range(0)
         self._lock = threading.RLock()
-        self._running: collections.Counter[int] = collections.Counter()
+        self._running = 0
+        self._this_thread = threading.local()
         self._events: dict[int, int] = {}
         #: The devices whose event follows all the work on stored values.
         self._covered: set[int] = set()
 
     @contextlib.contextmanager
-    def user_code(self, makes_values: bool = True) -> Iterator[None]:
-        thread = threading.get_ident()
+    def user_code(self, is_task: bool = True) -> Iterator[None]:
+        """An actor's method counts as a task. What runs on the event loop does not."""
         with self._lock:
             if not self._running:
                 self.note_new_work()
                 for device in filter(cuda_driver.has_context, self.devices):
                     with contextlib.suppress(DriverError):  # The task will meet it.
                         self._try_recording(device)
-            self._running[thread] += 1
+            self._running += 1
+        self._this_thread.has_task = is_task
         try:
             yield
         finally:
+            self._this_thread.has_task = False
             with self._lock:
-                self._running -= collections.Counter([thread])
-                if makes_values:
+                self._running -= 1
+                if is_task:
                     self.note_new_work()
 
     @contextlib.contextmanager
@@ -151,7 +153,7 @@ class Activity:
 
     def before_loading(self) -> None:
         """A task's own allocations may recycle memory from whichever stream it has chosen."""
-        if threading.get_ident() in self._running:
+        if getattr(self._this_thread, "has_task", False):
             self.note_new_work()
 
     def _try_recording(self, device: int) -> bool:

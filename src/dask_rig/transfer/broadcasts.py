@@ -83,7 +83,3 @@ def _share(frames: Sequence[memoryview], repeated: dict[int, _Sent]) -> dict[int
         for number, region in fresh.items():
             repeated[number].shared = region
     return current | fresh
-
-
-class BroadcastMixin:
-    """To be removed."""

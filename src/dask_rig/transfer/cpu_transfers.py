@@ -16,6 +16,10 @@ from dask_rig.transfer.host_views import HostView, host_view_of
 _is_sending = contextvars.ContextVar("is_sending", default=False)
 
 
+def _only_the_network() -> dict[str, Any]:
+    return {}
+
+
 class Unwrapping(MutableMapping[Hashable, Any]):
     """Dask's own mapping, with each `HostView` opened as its reader needs."""
 
@@ -52,7 +56,7 @@ class CpuTransfers:
 
     def __init__(self, worker: Worker) -> None:
         self.has_device_values = False
-        worker.handlers["rig_routes"] = dict
+        worker.handlers["rig_routes"] = _only_the_network
 
     def _wrap_all(self, data: dict[Any, Any]) -> None:
         self.has_device_values = True

@@ -12,8 +12,8 @@ from dask_rig.worker.context import CudaContext
 from dask_rig.worker.fault_attribution import FaultTracker
 
 IDLE_CHECK_SECONDS = 1.0
-# A suspect runs alone, unless that keeps it or the others waiting for longer than this.
-_TURN_SECONDS = 10.0
+# A task that may have broken a context runs alone, unless that means a longer wait than this.
+_ALONE_SECONDS = 10.0
 _ADVICE = "run it with CUDA_LAUNCH_BLOCKING=1 or under compute-sanitizer to find the kernel"
 
 Outcome = dict[str, Any]
@@ -26,14 +26,14 @@ class ContextGuard:
         faults: FaultTracker,
         on_broken: Callable[[str, dict[str, int]], Container[str]],
     ) -> None:
-        """`on_broken` gets the error's name and the new suspects, and may block for a moment.
+        """`on_broken` gets the error's name and the new counts, and may block for a moment.
 
         It returns the tasks that are known to be free to run on another worker.
         """
         self._context, self._faults, self._on_broken = context, faults, on_broken
         self._movable: Container[str] = ()
-        self._turn = threading.Condition()
-        self._running = self._suspects_in_line = 0
+        self._changed = threading.Condition()
+        self._running = self._waiting_to_run_alone = 0
         self._error: str | None = None
         self._cause: str | None = None
         self._stopped = threading.Event()
@@ -48,7 +48,7 @@ class ContextGuard:
             pass
 
     def is_broken(self) -> bool:
-        with self._turn:
+        with self._changed:
             if self._error is not None:
                 return True
             # Asked first, so that a kernel cannot fail between the two questions unseen.
@@ -76,22 +76,22 @@ class ContextGuard:
         """In the task's own thread."""
         if self._faults.has_failed_too_often(key):
             text = (
-                f"task {key} had run on {self._faults.suspects[key]} workers whose CUDA contexts "
+                f"task {key} had run on {self._faults.counts[key]} workers whose CUDA contexts "
                 f"then broke, so it is not run again; {_ADVICE}"
             )
             return upstream.failed_outcome(DriverError(text))
-        is_suspect = key in self._faults.suspects
-        if not self._begin(key, is_suspect):
+        runs_alone = key in self._faults.counts
+        if not self._begin(key, runs_alone):
             return upstream.rescheduled_outcome()
         try:
             outcome = task()
-            if is_suspect:
+            if runs_alone:
                 self._synchronize()
         finally:
-            with self._turn:
+            with self._changed:
                 self._running -= 1
-                self._suspects_in_line -= is_suspect
-                self._turn.notify_all()
+                self._waiting_to_run_alone -= runs_alone
+                self._changed.notify_all()
                 is_broken = self.is_broken()
         if not is_broken:
             return outcome
@@ -104,17 +104,17 @@ class ContextGuard:
         text = f"task {key} broke its worker's CUDA context ({self._error}); {_ADVICE}"
         return upstream.failed_outcome(DriverError(text))
 
-    def _begin(self, key: str, is_suspect: bool) -> bool:
-        with self._turn:
-            if is_suspect:
-                self._suspects_in_line += 1
-                if self._turn.wait_for(lambda: not self._running, _TURN_SECONDS):
+    def _begin(self, key: str, runs_alone: bool) -> bool:
+        with self._changed:
+            if runs_alone:
+                self._waiting_to_run_alone += 1
+                if self._changed.wait_for(lambda: not self._running, _ALONE_SECONDS):
                     self._synchronize()
-            elif self._suspects_in_line:
-                self._turn.wait_for(lambda: not self._suspects_in_line, _TURN_SECONDS)
+            elif self._waiting_to_run_alone:
+                self._changed.wait_for(lambda: not self._waiting_to_run_alone, _ALONE_SECONDS)
             if self.is_broken():
-                self._suspects_in_line -= is_suspect
-                self._turn.notify_all()
+                self._waiting_to_run_alone -= runs_alone
+                self._changed.notify_all()
                 return False
             self._running += 1
             self._faults.note_start(key)

@@ -74,11 +74,11 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
     async def run(
         self, comm: Any, function: Any, args: Any = (), wait: bool = True, kwargs: Any = None
     ) -> Any:
-        with activity.user_code(makes_values=False):
+        with activity.user_code(is_task=False):
             return await super().run(comm, function, args, wait, kwargs)
 
     async def plugin_add(self, *args: Any, **kwargs: Any) -> Any:
-        with activity.user_code(makes_values=False):
+        with activity.user_code(is_task=False):
             return await super().plugin_add(*args, **kwargs)
 
     async def get_data(self, comm: Any, keys: Any, who: Any = None, serializers: Any = None) -> Any:

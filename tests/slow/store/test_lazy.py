@@ -10,6 +10,7 @@ import numpy
 import pytest
 from custom_adapter import Vector
 from distributed import wait
+from distributed.protocol import deserialize, serialize
 from support.clusters import on, running
 from support.libraries import full, total
 from support.processes import wait_until
@@ -19,7 +20,7 @@ from support.stores import after_disk, ask, moves, spill_to_disk, tiers
 from dask_rig.store import unwrap
 from dask_rig.store.lazy import LazyItem, contain
 
-CARD = pytest.mark.sim("one", "--memory", "128MiB", "--context-memory", "1MiB")
+pytestmark = pytest.mark.shared_sim("one", "--memory", "128MiB", "--context-memory", "1MiB")
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -80,7 +81,6 @@ def test_compiled_code_that_reads_a_list_directly_names_unwrap():
     assert type(unwrap(Pair(1, contain([cell(2)]))).right) is list
 
 
-@CARD
 def test_only_what_is_taken_out_is_loaded(make_store):
     store = make_store(device=0, jit_unspill=True)
     store["list"] = {"arrays": [full("numba", 1, n) for n in range(3)], "tag": 5}
@@ -96,7 +96,6 @@ def test_only_what_is_taken_out_is_loaded(make_store):
     wait_until(lambda: store.usage()["host"] == store.usage()["device"] == 0)
 
 
-@CARD
 def test_a_write_is_kept_whether_or_not_the_task_holds_on(make_store):
     store, nines = make_store(device=0, host=0, jit_unspill=True), numpy.full(MiB, 9, "u1")
     store["list"] = [full("numba", 1, 0), full("numba", 1, 0)]
@@ -113,7 +112,22 @@ def test_a_write_is_kept_whether_or_not_the_task_holds_on(make_store):
     assert [total("numba", array) for array in arrays] == [9 * MiB] * 2
 
 
-@CARD
+@pytest.mark.parametrize("is_measured_again", [False, True])
+def test_what_a_task_puts_in_a_lazy_container_is_kept(make_store, is_measured_again):
+    store = make_store(device=0, jit_unspill=True)
+    store["state"] = {"old": full("numba", 1, 1), "new": full("numba", 1, 2), "steps": [0]}
+    with store.holding(["state"]):
+        store["state"]["steps"].append(1)
+        store["state"]["new"] = full("numba", 1, 3)
+        store.note_finished(["state"] * is_measured_again)
+    sent = deserialize(*serialize(store.outgoing("state"), on_error="raise"))
+    spill_to_disk(store)
+    assert store.tier_of("state") == "disk" and type(store["state"]) is not dict
+    for state in (sent, store["state"]):
+        assert [total("numba", state[name]) for name in ("old", "new")] == [MiB, 3 * MiB]
+        assert state["steps"] == [0, 1]
+
+
 def test_parts_that_belong_together_stay_so(make_store):
     store, whole = make_store(device=0, jit_unspill=True), Vector.full(MiB, 1)
     first, second = after_disk(store, [whole, Vector(whole.memory, 8, 8)])
@@ -124,7 +138,6 @@ def test_parts_that_belong_together_stay_so(make_store):
     assert type(after_disk(store, Pair(whole, 1))) is Pair
 
 
-@CARD
 def test_a_lazy_container_inside_another_result_spills_without_loading(make_store):
     store = make_store(device=0, host=0, jit_unspill=True)
     store["weights"] = [Vector.full(MiB, 4)]
@@ -135,7 +148,7 @@ def test_a_lazy_container_inside_another_result_spills_without_loading(make_stor
     assert total("vector", store["model"].right[0]) == 4 * MiB
 
 
-@CARD
+@pytest.mark.sim("one", "--memory", "128MiB", "--context-memory", "1MiB")
 def test_arguments_are_real_and_lists_of_them_lazy():
     def look(direct, listed, named):
         assert type(direct) is type(listed[1]) is type(named["k"][0]) is Vector
@@ -171,7 +184,6 @@ def test_threads_meet_a_library_for_the_first_time_in_files_from_a_peer():
             client.restart_workers(["gpu1"])
 
 
-@CARD
 def test_a_write_is_kept_when_another_holder_of_the_memory_lets_go(make_store):
     store, array = make_store(device=3 * MiB, jit_unspill=True), full("numba", 1, 0)
     store["list"], store["view"] = [array], array[:8]
@@ -185,7 +197,6 @@ def test_a_write_is_kept_when_another_holder_of_the_memory_lets_go(make_store):
     assert store.tiers.spill_from_device() and total("numba", store["list"][0]) == 9 * MiB
 
 
-@CARD
 def test_a_small_container_stays_plain_and_a_large_ones_host_part_is_counted(make_store):
     store = make_store(device=8 * MiB, jit_unspill=True)
     store["small"], store["large"] = {"w": full("numba", 1)}, (full("numba", 3), numpy.ones(MiB))

@@ -17,13 +17,13 @@ from support.libraries import LIBRARIES
 from support.processes import wait_until
 from support.simulator import MiB, used_memory
 from support.store_model import check_against_a_dict
-from support.stores import moves, tiers
+from support.stores import moves, spill_to_disk, tiers
 
 from dask_rig.store import register_adapter
 from dask_rig.store.out_of_memory import is_out_of_memory, size_refused
 from dask_rig.store.pinned import CHUNK
 
-SMALL_CARD = pytest.mark.sim("one", "--memory", "128MiB", "--context-memory", "1MiB")
+pytestmark = pytest.mark.shared_sim("one", "--memory", "128MiB", "--context-memory", "1MiB")
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -37,7 +37,6 @@ def is_full_of(vector, byte):
     return bool((vector.to_numpy() == byte).all())
 
 
-@SMALL_CARD
 def test_values_sink_in_order_of_use_and_have_one_form(make_store):
     store = make_store(device=20 * MiB, host=45 * MiB, pinned=32 * MiB)
     for n in range(4):
@@ -69,7 +68,25 @@ def test_values_sink_in_order_of_use_and_have_one_form(make_store):
     assert used_memory() == 1 * MiB
 
 
-@SMALL_CARD
+@pytest.mark.parametrize("tier", ["device", "host"])
+def test_a_write_during_an_eviction_is_kept(make_store, monkeypatch, tier):
+    store = make_store()
+    store["key"] = [Vector.full(MiB, 1)] if tier == "device" else [numpy.ones(9)]
+    name = "_pack" if tier == "device" else "_write"
+    copy = getattr(store.tiers, name)
+
+    def copy_then_write(*args):
+        form = copy(*args)
+        monkeypatch.undo()
+        store["key"].append("written")
+        return form
+
+    monkeypatch.setattr(store.tiers, name, copy_then_write)
+    spill_to_disk(store)
+    assert store.tier_of("key") == "disk" and store["key"][1:] == ["written"]
+    assert store.usage()["disk"] == 0 == len(os.listdir(store.tiers.disk.folder))
+
+
 def test_copies_wait_for_the_stream_that_produces_the_data(make_store):
     from cuda.bindings import driver
 
@@ -87,7 +104,6 @@ def test_copies_wait_for_the_stream_that_produces_the_data(make_store):
         assert (store["key"].to_numpy() == pattern).all()
 
 
-@SMALL_CARD
 @pytest.mark.parametrize("mebibytes", [0.3, 1.5, 4, 4.1, 6.9, 9, 20.5])
 def test_spilled_values_take_little_more_than_their_size(make_store, mebibytes):
     store, size = make_store(device=0, pinned=2**30), int(mebibytes * MiB)
@@ -101,7 +117,6 @@ def test_spilled_values_take_little_more_than_their_size(make_store, mebibytes):
     assert all(is_full_of(store[n], n) for n in range(20))
 
 
-@SMALL_CARD
 def test_pinned_memory_follows_the_sizes_in_use(make_store):
     store = make_store(device=0, pinned=2**30)
     for mebibytes in (8, 2, 6, 4):
@@ -111,16 +126,15 @@ def test_pinned_memory_follows_the_sizes_in_use(make_store):
         store.clear()
 
 
-@SMALL_CARD
 def test_a_task_with_many_inputs_does_not_search_past_them(make_store):
-    store = make_store(device=0)
+    store = make_store()
     store.update({n: Vector.full(1, 0) for n in range(50)})
     with store.holding(range(1, 50)):
-        assert list(store.tiers.accounting.device_queue) in ([], [store._entries[0]])
+        assert list(store.tiers.accounting.device_queue) == [store._entries[0]]
+        store.tiers.spill_from_device()
         assert [key for key, tier in tiers(store).items() if tier == "host"] == [0]
 
 
-@SMALL_CARD
 def test_a_description_that_its_library_changes_is_fresh_each_time(make_store):
     """cuDF's MultiIndex overwrites the names in the header that it is built from."""
 
@@ -165,7 +179,6 @@ def test_out_of_memory_errors_are_recognised(text, is_full, size):
     assert (is_out_of_memory(error), size_refused(error)) == (is_full, size)
 
 
-@SMALL_CARD
 def test_views_count_once_and_stay_views(make_store):
     store = make_store()
     whole = Vector.full(4 * MiB, 1)
@@ -182,7 +195,6 @@ def test_views_count_once_and_stay_views(make_store):
     assert back["halves"][1].pointer == back["whole"].pointer + 2 * MiB
 
 
-@SMALL_CARD
 def test_numba_arrays_come_back_as_they_were(make_store):
     from numba import cuda
 
@@ -215,18 +227,14 @@ def test_numba_arrays_come_back_as_they_were(make_store):
     assert (labelled.data.copy_to_host() == matrix[1]).all()
 
 
-@SMALL_CARD
-def test_the_torch_adapter_on_host_tensors(make_store):
+def test_the_torch_adapter_on_host_tensors(make_store, monkeypatch):
     """torch's CUDA half cannot run here, but the driver copies any address alike."""
     import torch
 
     from dask_rig.store.adapters.torch import TorchAdapter
     from dask_rig.store.packing import unpack_on_host
 
-    class OnHost(TorchAdapter):
-        device_type = "cpu"
-
-    register_adapter(OnHost)
+    monkeypatch.setattr(TorchAdapter, "device_type", "cpu")
     store = make_store(device=0, host=0)
     model = torch.nn.Sequential(
         torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 8)
@@ -278,7 +286,6 @@ def full_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@SMALL_CARD
 def test_a_full_disk_or_an_unpicklable_value_loses_nothing(make_store, caplog):
     store = make_store(device=0, host=0)
     lock = threading.Lock()
@@ -298,7 +305,6 @@ def test_a_full_disk_or_an_unpicklable_value_loses_nothing(make_store, caplog):
     assert tiers(capped) == {0: "disk", 1: "disk", 2: "host"}
 
 
-@SMALL_CARD
 def test_unified_memory_has_one_budget_and_no_host_tier(make_store):
     store = make_store(host=10 * MiB, unified=True)
     store["host"] = numpy.ones(4 * MiB, "u1")
@@ -310,7 +316,6 @@ def test_unified_memory_has_one_budget_and_no_host_tier(make_store):
     assert store.usage()["host"] < 8.1 * MiB
 
 
-@SMALL_CARD
 def test_a_value_that_needs_memory_to_be_packed_holds_up_no_other(make_store):
     class Greedy(Vector):
         pass
@@ -329,7 +334,6 @@ def test_a_value_that_needs_memory_to_be_packed_holds_up_no_other(make_store):
     assert tiers(store) == {"greedy": "device", "other": "host"}
 
 
-@SMALL_CARD
 def test_garbage_makes_way_for_each_of_a_run_of_equal_allocations(make_store, monkeypatch):
     monkeypatch.setattr(Memory, "make_room", staticmethod(make_store().tiers.make_room))
     gc.disable()
@@ -341,7 +345,6 @@ def test_garbage_makes_way_for_each_of_a_run_of_equal_allocations(make_store, mo
         Memory(200 * MiB)
 
 
-@SMALL_CARD
 @pytest.mark.parametrize(("seed", "jit_unspill"), [(1, False), (2, True)])
 def test_it_behaves_as_a_dict_under_faults_and_threads(make_store, monkeypatch, seed, jit_unspill):
     monkeypatch.setattr("dask_rig.store.eviction.RETRY_SECONDS", 0.001)

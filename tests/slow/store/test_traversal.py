@@ -21,7 +21,7 @@ from support.stores import after_disk, spill_to_disk
 from dask_rig.store import register_adapter
 from dask_rig.store.traversal import footprint
 
-pytestmark = pytest.mark.sim("one", "--context-memory", "1MiB")
+pytestmark = pytest.mark.shared_sim("one", "--context-memory", "1MiB")
 
 
 class Slotted:

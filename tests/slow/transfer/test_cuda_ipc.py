@@ -15,9 +15,7 @@ from dask_rig.transfer import cuda_ipc, traffic
 PATTERN = numpy.arange(3 * MiB, dtype="u4")
 
 
-def linked(**env):
-    machine = {"gpus": [{"count": 3, "memory": "256MiB", "nvlinks": 2}]}
-    return pytest.mark.sim(machine, **env)
+LINKED = {"count": 3, "memory": "256MiB", "nvlinks": 2}
 
 
 def made(offset):
@@ -37,22 +35,22 @@ def check(value, offset):
 
 def send(client, source, target, offset):
     """How much has come by IPC, and whether the source copied anything to its host."""
-    value = client.submit(made, offset, workers=[source])
+    value = client.submit(made, offset, workers=[source], pure=False)
     by_ipc = on(client, target, check, value, offset)
     return by_ipc // MiB, bool(ask(client, source, moves, "device-to-host"))
 
 
-@linked()
-def test_a_value_larger_than_the_window_never_touches_the_host():
+@pytest.mark.sim({"gpus": [LINKED]})
+def test_a_value_larger_than_the_buffer_never_touches_the_host():
     def kill_midway(pid):
         copy = cuda_ipc.copy_on_device
 
-        def after_one_windowful(moves):
+        def after_one_batch(moves):
             cuda_ipc.copy_on_device = copy
             os.kill(pid, signal.SIGKILL)
             copy(moves)
 
-        cuda_ipc.copy_on_device = after_one_windowful
+        cuda_ipc.copy_on_device = after_one_batch
 
     own = [{"gpus": "0"}, {"gpus": "1"}, {"gpus": "2", "visibility": "own"}]
     with running(workers=own, visibility="all") as (_, client):
@@ -67,16 +65,13 @@ def test_a_value_larger_than_the_window_never_touches_the_host():
         assert send(client, "gpu1", "gpu2", 4) == (0, True)
 
 
-@pytest.mark.parametrize(
-    "_",
-    [
-        pytest.param(0, id="writes are lost", marks=linked(GPUSIM_IPC="loses_writes")),
-        pytest.param(0, id="no handles", marks=linked(GPUSIM_IPC="unsupported")),
-        pytest.param(0, id="no link", marks=pytest.mark.sim("two")),
-    ],
-)
-def test_the_host_takes_over_where_it_does_not_work(_):
-    with running(gpus="0,1", visibility="all") as (_, client):
-        assert send(client, "gpu0", "gpu1", 1) == send(client, "gpu0", "gpu1", 2) == (0, True)
-        agreed = client.run(lambda dask_worker: dict(dask_worker._rig_transfers.agreed))
-        assert [*agreed[workers(client)["gpu1"]["address"]].values()] == [[]]
+@pytest.mark.sim({"gpus": [LINKED, {"memory": "256MiB"}]})
+def test_the_host_takes_over_where_it_does_not_work():
+    with running(visibility="all") as (_, client):
+        addresses = {name: info["address"] for name, info in workers(client).items()}
+        for name, fault in [("gpu1", "loses_writes"), ("gpu2", "unsupported")]:
+            client.run(os.putenv, "GPUSIM_IPC", fault, workers=[addresses[name]])
+        for source, target in [("gpu1", "gpu0"), ("gpu0", "gpu2"), ("gpu3", "gpu0")]:
+            assert send(client, source, target, 1) == send(client, source, target, 2) == (0, True)
+            agreed = client.run(lambda dask_worker: dict(dask_worker._rig_transfers.agreed))
+            assert agreed[addresses[target]][addresses[source]] == []

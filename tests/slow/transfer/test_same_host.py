@@ -10,9 +10,10 @@ import numpy
 import pandas
 import psutil
 import pytest
-from distributed import connect, wait
+from distributed import connect, get_worker, wait
 from distributed.comm import listen
 from distributed.protocol import to_serialize
+from distributed.worker import get_data_from_worker
 from support.clusters import on, pid_of, running, wait_replaced, workers
 from support.monitoring import reported
 from support.processes import wait_until
@@ -76,27 +77,56 @@ def test_the_programs_array_and_the_clusters_stay_apart(client):
     assert client.submit(numpy.min, scattered).result(60) == 0
 
 
-def test_a_broadcast_is_kept_once_and_a_write_is_the_writers_own(client):
-    def shared_size():
+def fetch_in_turn(client, function, value, names):
+    """Straight from its holder, whereas Dask would ask any worker that has it."""
+
+    async def fetch(dask_worker):
+        reply = await get_data_from_worker(dask_worker.rpc, [key], holder, who=dask_worker.address)
+        dask_worker.fetched = reply["data"][key]
+        return function(dask_worker.fetched)
+
+    key, [[holder]] = value.key, client.who_has([value]).values()
+    addresses = [workers(client)[name]["address"] for name in names]
+    return [client.run(fetch, workers=[address])[address] for address in addresses]
+
+
+def test_a_broadcast_is_shared_and_a_write_is_the_writers_own(client):
+    def mapped_size():
         maps = psutil.Process().memory_maps()
-        return sum(each.pss for each in maps if "memfd:dask-rig" in each.path)
+        return sum(each.size for each in maps if "memfd:dask-rig" in each.path) // MiB
 
     def spoil(array):
-        array[5] = -1
-        return array
+        before, array[5] = array[5], -1
+        return before
 
-    array = client.scatter(ramp(64), broadcast=True, hash=False)
-    assert [*client.run(segments_open).values()] == [1] * 4
-    assert 60 * MiB < sum(client.run(shared_size).values()) < 66 * MiB
-    spoilt = client.submit(spoil, array, workers=["cpu0"])
-    wait(spoilt)
-    assert on(client, "cpu1", lambda own, theirs: (own[5], theirs[5]), array, spoilt) == (5, -1)
+    wait(array := client.submit(ramp, 40, workers=["cpu0"]))
+    assert fetch_in_turn(client, spoil, array, ["cpu1", "cpu2", "cpu3"]) == [5] * 3
+    assert [on(client, f"cpu{n}", mapped_size) for n in range(4)] == [0, 0, 40, 40]
+    assert on(client, "cpu0", segments_open) == 1
+    assert on(client, "cpu0", spoil, array) == 5
+    assert fetch_in_turn(client, lambda got: got[5], array, ["cpu2", "cpu3"]) == [-1, -1]
 
     os.kill(pid_of(client, "cpu0"), signal.SIGKILL)
-    assert on(client, "cpu3", numpy.sum, array) == ramp(64).sum()
-    del array, spoilt
+    assert on(client, "cpu3", lambda: get_worker().fetched[6:].sum()) == ramp(40)[6:].sum()
+    del array
     client.wait_for_workers(4, timeout=60)
+    client.run(lambda dask_worker: vars(dask_worker).pop("fetched", None) is None)
     wait_until(lambda: not any(client.run(segments_open).values()))
+
+
+def test_a_broadcast_replaces_no_workers_value(client):
+    def mark(array):
+        array.flags.writeable = False
+        get_worker().marked = array
+
+    def is_as_it_was(array):
+        return array is vars(get_worker()).pop("marked") and not array.flags.writeable
+
+    array = client.submit(ramp, 40, workers=["cpu0"], pure=False)
+    for name in ("cpu0", "cpu1"):
+        on(client, name, mark, array)
+    client.replicate(array)
+    assert on(client, "cpu0", is_as_it_was, array) and on(client, "cpu1", is_as_it_was, array)
 
 
 def test_a_refusal_falls_back_to_the_network_and_is_remembered(client):

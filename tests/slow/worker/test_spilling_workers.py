@@ -1,6 +1,8 @@
 """The store in real workers, on the simulated driver."""
 
 import errno
+import functools
+import gc
 import os
 import shutil
 import time
@@ -11,13 +13,38 @@ import dask.config
 import numpy
 import pytest
 from custom_adapter import Vector
-from distributed import Worker, get_worker, wait
+from distributed import Future, Worker, get_worker, wait
 from support.clusters import events, on, running, workers
 from support.processes import wait_until
+from support.shared_machine import machine_fixture
 from support.simulator import MiB, current_uuid, simulated, use_first_gpu, used_memory
 from support.stores import ask, spill_to_disk
 
 from dask_rig import DeviceMemoryError, NoGpuError, RigError, here
+
+pytestmark = pytest.mark.shared_sim("two", "--memory", "512MiB")
+
+
+@machine_fixture
+def shared_client():
+    use_first_gpu()  # So the tests that measure a card use the other.
+    with running(cpu_workers=1) as (_, client):
+        client.amm.stop()  # It would drop a sender's copy.
+        yield client
+
+
+@pytest.fixture
+def client(shared_client):
+    yield shared_client
+    if shared_client is not None:
+        empty(shared_client, "gpu1")
+
+
+def empty(client, name):
+    """A failed test's traceback, or an expected error's, would keep its futures."""
+    client.cancel([Future(key, client) for key in client.who_has()])
+    wait_until(lambda: not ask(client, name, len))
+    ask(client, name, lambda store: store.tiers.spill_from_device())  # For the libraries' caches.
 
 
 def card(machine="one", size="512MiB"):
@@ -88,86 +115,86 @@ def test_work_larger_than_the_card_and_what_dask_is_told():
         assert any(f"device-to-host: {arrays[0].key}" in line for _, line in log)
 
 
-@card()
-def test_only_the_oversized_task_fails():
+def test_only_the_oversized_task_fails(client):
     def oversized():
         first = ones(300)
         return first, ones(300)
 
-    with running() as (_, client):
-        held = client.submit(ones, 100)
-        wait(held)
-        failed = client.submit(oversized)
-        with pytest.raises(DeviceMemoryError, match=r"results held 100.00 MiB.*retry_on_oom=True"):
-            failed.result()
-        assert "CUDA_ERROR_OUT_OF_MEMORY" in str(failed.exception())
-        assert used_memory() == 64 * MiB
-        assert client.submit(total, client.submit(ones, 300)).result() == 300 * MiB
+    submit = functools.partial(client.submit, workers=["gpu1"])
+    held = submit(ones, 100)
+    wait(held)
+    failed = submit(oversized)
+    with pytest.raises(DeviceMemoryError, match=r"results held 100.00 MiB.*retry_on_oom=True"):
+        failed.result()
+    assert "CUDA_ERROR_OUT_OF_MEMORY" in str(failed.exception())
+    assert used_memory(1) == 64 * MiB
+    assert submit(total, submit(ones, 300)).result() == 300 * MiB
 
-        def fails_holding_an_array():
-            array = vector(400)
-            raise KeyError(array.size)
+    def fails_holding_an_array():
+        array = vector(400)
+        raise KeyError(array.size)
 
-        failed = client.submit(fails_holding_an_array)
-        assert isinstance(failed.exception(), KeyError)
-        assert client.submit(total, client.submit(vector, 400)).result() == 400 * MiB
+    failed = submit(fails_holding_an_array)
+    assert isinstance(failed.exception(), KeyError)
+    assert submit(total, submit(vector, 400)).result() == 400 * MiB
 
 
 @card()
-@pytest.mark.parametrize("way", ["retry_on_oom", "allocator hook"])
-def test_held_results_make_way_for_a_big_task(way):
-    make = ones if way == "retry_on_oom" else vector
+def test_held_results_make_way_for_a_big_task():
+    """The first library's allocator has a hook, and the second's task is run again."""
+    with running(retry_on_oom=True) as (_, client):
+        for make, attempts in [(vector, 1), (ones, 2)]:
+            check_that_results_make_way(client, make, attempts)
+            empty(client, "gpu0")
 
+
+def check_that_results_make_way(client, make, attempts):
     def big():
-        worker = get_worker()
-        worker.attempts = getattr(worker, "attempts", 0) + 1
-        return total(make(300)), worker.attempts
+        counts = vars(get_worker()).setdefault("attempts", [])
+        counts.append(make.__name__)
+        return total(make(300)), counts.count(make.__name__)
 
-    with running(retry_on_oom=way == "retry_on_oom") as (_, client):
-        held = [client.submit(make, 32, n) for n in range(10)]
-        wait(held)
-        assert used_memory() == (64 + 320) * MiB
-        assert client.submit(big).result() == (300 * MiB, 2 if way == "retry_on_oom" else 1)
-        assert client.gather(client.map(total, held)) == [32 * MiB * n for n in range(10)]
-        with pytest.raises(DeviceMemoryError, match="retry_on_oom"):
-            client.submit(make, 600).result()
-        more = [client.submit(make, 100, n) for n in range(2)]
-        with pytest.raises(DeviceMemoryError, match=r"inputs do not fit.*jit_unspill"):
-            client.submit(len, [*held, *more]).result(timeout=60)
+    held = [client.submit(make, 32, n) for n in range(10)]
+    wait(held)
+    assert used_memory() == (64 + 320) * MiB
+    assert client.submit(big).result() == (300 * MiB, attempts)
+    assert client.gather(client.map(total, held)) == [32 * MiB * n for n in range(10)]
+    with pytest.raises(DeviceMemoryError, match="retry_on_oom"):
+        client.submit(make, 600).result()
+    more = [client.submit(make, 100, n) for n in range(2)]
+    with pytest.raises(DeviceMemoryError, match=r"inputs do not fit.*jit_unspill"):
+        client.submit(len, [*held, *more]).result(timeout=60)
 
 
-@card("two")
-def test_values_travel_to_other_gpus_and_to_processes_without_one():
+def test_values_travel_to_other_gpus_and_to_processes_without_one(client):
     def describe(value):
         array = value["arrays"][0]
         return type(array).__name__, total(array), current_uuid() == here().gpus[0].uuid[4:]
 
-    with running(cpu_workers=1) as (_, client):
-        client.amm.stop()  # It would drop the sender's copy.
-        for step in ("device", "host", "disk"):
-            nested = client.submit(lambda: {"arrays": [ones(9, 3)]}, workers=["gpu0"], pure=False)
-            wait(nested)
-            if step != "device":
-                leave = spill_to_disk if step == "disk" else lambda s: s.tiers.spill_from_device()
-                ask(client, "gpu0", leave)
-            assert on(client, "gpu1", describe, nested) == ("DeviceNDArray", 27 * MiB, True)
-            assert tier(client, "gpu0", nested) == step
-        assert moves(client, "gpu0", "host-to-device") == 0
-        on_cpu = on(client, "cpu0", lambda value: (type(a := value["arrays"][0]), a.sum()), nested)
-        assert on_cpu == (numpy.ndarray, 27 * MiB)
+    loads, told = moves(client, "gpu0", "host-to-device"), client.get_events("dask-rig")
+    for step in ("device", "host", "disk"):
+        nested = client.submit(lambda: {"arrays": [ones(9, 3)]}, workers=["gpu0"], pure=False)
+        wait(nested)
+        if step != "device":
+            leave = spill_to_disk if step == "disk" else lambda s: s.tiers.spill_from_device()
+            ask(client, "gpu0", leave)
+        assert on(client, "gpu1", describe, nested) == ("DeviceNDArray", 27 * MiB, True)
+        assert tier(client, "gpu0", nested) == step
+    assert moves(client, "gpu0", "host-to-device") == loads
+    on_cpu = on(client, "cpu0", lambda value: (type(a := value["arrays"][0]), a.sum()), nested)
+    assert on_cpu == (numpy.ndarray, 27 * MiB)
 
-        # This library has no host stand-in.
-        own = client.submit(vector, 1, workers=["gpu0"])
-        with pytest.raises(NoGpuError, match="has no GPU"):
-            on(client, "cpu0", lambda value: value.to_numpy(), own)
-        assert on(client, "gpu1", total, client.submit(lambda x: x, own, workers=["cpu0"])) == MiB
+    # This library has no host stand-in.
+    own = client.submit(vector, 1, workers=["gpu0"])
+    with pytest.raises(NoGpuError, match="has no GPU"):
+        on(client, "cpu0", lambda value: value.to_numpy(), own)
+    assert on(client, "gpu1", total, client.submit(lambda x: x, own, workers=["cpu0"])) == MiB
 
-        use_first_gpu()
-        assert total(own.result()) == MiB
-        scattered = client.scatter(vector(2, 5), workers=["gpu1"], hash=False)
-        assert on(client, "gpu1", total, scattered) == 10 * MiB
-        assert client.nbytes(summary=False)[scattered.key] >= 2 * MiB
-        assert not client.get_events("dask-rig")
+    assert total(own.result()) == MiB
+    scattered = client.scatter(vector(2, 5), workers=["gpu1"], hash=False)
+    assert on(client, "gpu1", total, scattered) == 10 * MiB
+    assert client.nbytes(summary=False)[scattered.key] >= 2 * MiB
+    assert client.get_events("dask-rig") == told
 
 
 def test_a_client_with_no_gpu_gets_a_host_value_or_a_clear_error(commands, scheduler):
@@ -180,28 +207,24 @@ def test_a_client_with_no_gpu_gets_a_host_value_or_a_clear_error(commands, sched
     assert scheduler.submit(abs, -1).result() == 1
 
 
-@card("two")
-def test_a_load_that_fails_is_recomputed_or_an_error():
-    with running() as (_, client):
-        use_first_gpu()
-        arrays = [client.submit(vector, 1, n, workers=["gpu0"]) for n in (1, 2, 3)]
-        wait(arrays)
-        scattered = client.scatter(vector(1), workers=["gpu0"], hash=False)
-        ask(client, "gpu0", spill_to_disk)
-        shutil.rmtree(os.path.join(workers(client)["gpu0"]["local_directory"], "storage"))
-        assert on(client, "gpu0", total, arrays[0]) == MiB
-        assert on(client, "gpu1", total, arrays[1]) == 2 * MiB
-        assert total(arrays[2].result(timeout=60)) == 3 * MiB
-        for name in ("gpu1", "gpu0"):
-            with pytest.raises(RigError, match="it is lost"):
-                on(client, name, lambda _: None, scattered)
+def test_a_load_that_fails_is_recomputed_or_an_error(client):
+    arrays = [client.submit(vector, 1, n, workers=["gpu0"]) for n in (1, 2, 3)]
+    wait(arrays)
+    scattered = client.scatter(vector(1), workers=["gpu0"], hash=False)
+    ask(client, "gpu0", spill_to_disk)
+    shutil.rmtree(os.path.join(workers(client)["gpu0"]["local_directory"], "storage"))
+    assert on(client, "gpu0", total, arrays[0]) == MiB
+    assert on(client, "gpu1", total, arrays[1]) == 2 * MiB
+    assert total(arrays[2].result(timeout=60)) == 3 * MiB
+    for name in ("gpu1", "gpu0"):
         with pytest.raises(RigError, match="it is lost"):
-            scattered.result(timeout=30)
-        wait_until(lambda: len(events(client, "result-lost")) == 4)
+            on(client, name, lambda _: None, scattered)
+    with pytest.raises(RigError, match="it is lost"):
+        scattered.result(timeout=30)
+    wait_until(lambda: len(events(client, "result-lost")) == 4)
 
 
-@card("two")
-def test_a_passing_shortage_only_delays_a_transfer():
+def test_a_passing_shortage_only_delays_a_transfer(client):
     def short_of_descriptors(store):
         read, refusals = store.tiers.disk.read, iter(range(3))
 
@@ -212,11 +235,10 @@ def test_a_passing_shortage_only_delays_a_transfer():
 
         store.tiers.disk.read = unreliable
 
-    with running() as (_, client):
-        scattered = client.scatter(numpy.ones(9), workers=["gpu0"])
-        ask(client, "gpu0", spill_to_disk)
-        ask(client, "gpu0", short_of_descriptors)
-        assert on(client, "gpu1", numpy.sum, scattered) == 9
+    scattered = client.scatter(numpy.ones(9), workers=["gpu0"])
+    ask(client, "gpu0", spill_to_disk)
+    ask(client, "gpu0", short_of_descriptors)
+    assert on(client, "gpu1", numpy.sum, scattered) == 9
 
 
 class SlowToMove:
@@ -267,8 +289,9 @@ def test_memory_that_dask_cannot_size_is_spilled_under_pressure():
 
 
 @card("two")
-def test_jit_unspill_sums_a_list_larger_than_the_card():
-    with dask.config.set({"jit-unspill": True}), running() as (_, client):
+def test_jit_unspill_sums_a_list_larger_than_the_card_and_passes_its_files():
+    with dask.config.set({"jit-unspill": True}), running(shared_filesystem=True) as (_, client):
+        check_that_files_are_passed(client)
         arrays = [client.submit(ones, 50, n, workers=["gpu0"]) for n in range(12)]
         as_list = client.submit(list, arrays, workers=["gpu0"])
         wait(as_list)
@@ -280,37 +303,35 @@ def test_jit_unspill_sums_a_list_larger_than_the_card():
             assert on(client, name, lambda arrays: sum(map(total, arrays)), as_list) == 3300 * MiB
 
 
-@card("two")
-@pytest.mark.parametrize("jit_unspill", [False, True])
-def test_a_shared_filesystem_passes_files(jit_unspill):
+def check_that_files_are_passed(client):
+    """The smaller list is a plain one, and the larger is lazy."""
+
     def sent():
         return sum(entry["total"] for entry in get_worker().transfer_outgoing_log)
 
-    with running(shared_filesystem=True, jit_unspill=jit_unspill) as (_, client):
-        on_disk = client.submit(lambda: [vector(4), vector(4, 2)], workers=["gpu0"])
-        wait(on_disk)
-        ask(client, "gpu0", spill_to_disk)
-        live = client.submit(vector, 1, workers=["gpu0"])
-        together = on(client, "gpu1", lambda a, b: sum(map(total, [*a, b])), on_disk, live)
-        assert together == 13 * MiB
-        assert MiB <= on(client, "gpu0", sent) < 2 * MiB
+    sizes = [(4, 1), (120, 2)]
+    on_disk = [client.submit(lambda n: [vector(*n)], size, workers=["gpu0"]) for size in sizes]
+    wait(on_disk)
+    ask(client, "gpu0", spill_to_disk)
+    live = client.submit(vector, 1, workers=["gpu0"])
+    together = on(client, "gpu1", lambda a, b, c: sum(map(total, [*a, *b, c])), *on_disk, live)
+    assert together == 245 * MiB
+    assert MiB <= on(client, "gpu0", sent) < 2 * MiB
 
 
-@card()
-def test_a_released_result_frees_its_memory_without_a_collection():
+def test_a_released_result_frees_its_memory_without_a_collection(client):
     def watched():
-        import gc
-
         gc.disable()
         value = vector(8)
         get_worker().watched = weakref.ref(value)
         return [value]
 
-    with running() as (_, client):
-        future = client.submit(watched)
-        wait(future)
-        ask(client, "gpu0", lambda store: store.tiers.evict_from_device())
-        assert on(client, "gpu0", lambda: get_worker().watched() is None)
-        assert on(client, "gpu0", lambda value: total(value[0]), future) == 8 * MiB
-        del future
-        wait_until(lambda: used_memory() == 64 * MiB)
+    submit = functools.partial(client.submit, workers=["gpu1"])
+    future = submit(watched)
+    wait(future)
+    ask(client, "gpu1", lambda store: store.tiers.evict_from_device())
+    assert on(client, "gpu1", lambda: get_worker().watched() is None)
+    assert on(client, "gpu1", lambda value: total(value[0]), future) == 8 * MiB
+    del future
+    wait_until(lambda: used_memory(1) == 64 * MiB)
+    client.run(gc.enable)

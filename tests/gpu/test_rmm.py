@@ -1,17 +1,36 @@
-"""RMM, built from its source."""
+"""RMM, whose wheel cannot run on the simulator."""
 
 import csv
 
 import pytest
 from distributed import wait
 from support.clusters import on, running
-from support.libraries import full, total
+from support.libraries import full, needs, total
 from support.processes import wait_until
-from support.simulator import MiB, used_memory
+from support.simulator import GiB, MiB, allocate, checked
 
-from dask_rig import DeviceMemoryError
+from dask_rig import DeviceMemoryError, here
 
-pytestmark = [pytest.mark.rmm, pytest.mark.sim("one", "--memory", "512MiB")]
+pytestmark = [pytest.mark.gpu, pytest.mark.kernels, pytest.mark.rmm]
+# Enough that a share of a large card fits the host.
+SHARERS = 8
+
+
+@pytest.fixture(autouse=True)
+def rmm_is_installed():
+    needs("rmm")
+
+
+def free_memory():
+    from cuda.bindings import driver
+
+    reply = driver.cuMemGetInfo()
+    checked(reply)
+    return reply[1]
+
+
+def leave_free(size):
+    allocate(free_memory() - size)
 
 
 def buffer(mebibytes):
@@ -39,7 +58,8 @@ def test_a_resource_that_is_set_later_still_makes_room():
             rmm.mr.set_current_device_resource(rmm.mr.PoolMemoryResource(current, 400 * MiB))
             assert rmm.mr.get_current_device_resource().pool_size() == 400 * MiB
 
-    with running() as (_, client):
+    with running(n_workers=1, pre_import="rmm") as (_, client):
+        client.run(leave_free, 448 * MiB)
         for how in ("reinitialize", "per device", "pool"):
             on(client, "gpu0", change, how)
             held = client.map(buffer, [32] * 9, pure=False)
@@ -50,7 +70,9 @@ def test_a_resource_that_is_set_later_still_makes_room():
 
 
 def test_torch_on_rmm_carries_on_when_the_card_is_full():
-    options = {"rmm_pool_size": 0.8, "rmm_allocator_external_lib_list": "torch"}
+    needs("torch")
+    options = {"n_workers": 1, "rmm_pool_size": 400 * MiB, "rmm_maximum_pool_size": 400 * MiB}
+    options |= {"rmm_allocator_external_lib_list": "torch"}
     with running(preload="import torch; model = torch.ones(9).cuda()", **options) as (_, client):
         held = client.map(full, ["torch"] * 9, [32] * 9, range(9))
         wait(held)
@@ -61,25 +83,34 @@ def test_torch_on_rmm_carries_on_when_the_card_is_full():
 
 @pytest.mark.parametrize("options", [{}, {"rmm_async": True}], ids=["plain", "async"])
 def test_a_sharer_is_capped_when_cupy_is_moved_to_rmm_as_cudf_does(options):
-    def through_rmm(mebibytes):
+    needs("cupy")
+
+    def through_rmm(share):
         import cupy
         from rmm.allocators.cupy import rmm_cupy_allocator
 
         cupy.cuda.set_allocator(rmm_cupy_allocator)
-        return full("cupy", mebibytes)
+        return cupy.empty(int(here().gpus[0].memory // SHARERS * share), "u1")
 
-    with running(workers_per_gpu=2, **options) as (_, client):
-        held = client.submit(through_rmm, 150, workers=["gpu0-0"])
+    with running(gpus=[0], workers_per_gpu=SHARERS, **options) as (_, client):
+        held = client.submit(through_rmm, 0.6, workers=["gpu0-0"])
         wait(held)
-        assert on(client, "gpu0-0", lambda: len(through_rmm(200))) == 200 * MiB
+        assert on(client, "gpu0-0", lambda: len(through_rmm(0.8))) > 0
         with pytest.raises(DeviceMemoryError):
-            on(client, "gpu0-0", through_rmm, 300)
+            on(client, "gpu0-0", through_rmm, 1.2)
 
 
 def test_the_async_pool_gives_memory_back():
-    with running(rmm_async=True) as (_, client):
-        assert on(client, "gpu0", size_of_buffer, 300) == 300 * MiB
-        assert used_memory() == (64 + 32) * MiB
+    def kept_after_using_half():
+        from cuda.bindings import driver
+
+        before = free_memory()
+        size_of_buffer(before // 2 // MiB)
+        checked(driver.cuCtxSynchronize())
+        return before - free_memory() - here().gpus[0].memory // 16
+
+    with running(n_workers=1, rmm_async=True) as (_, client):
+        assert on(client, "gpu0", kept_after_using_half) < GiB // 4
 
 
 def test_the_log_has_the_allocations(tmp_path):
@@ -87,7 +118,7 @@ def test_the_log_has_the_allocations(tmp_path):
         with open(tmp_path / "logs" / "rmm_log_gpu0.dev0.txt") as log:
             return [(row["Action"], int(row["Size"]) // MiB) for row in csv.DictReader(log)]
 
-    with running(rmm_log_directory=tmp_path / "logs") as (_, client):
+    with running(n_workers=1, rmm_log_directory=tmp_path / "logs") as (_, client):
         on(client, "gpu0", size_of_buffer, 3)
         assert logged() == [("allocate", 3), ("free", 3)]
         client.run(size_of_buffer, 4)

@@ -1,1 +1,0 @@
-from dask_rig.worker.fault_reports import SHARING_SECONDS, follow, share  # noqa: F401
