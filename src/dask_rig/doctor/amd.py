@@ -16,7 +16,11 @@ def check_driver(machine: Machine) -> Iterator[Finding]:
     if machine.gpus:
         yield ok("driver", f"AMD's kernel driver offers {labels(machine.gpus)}")
     else:
-        cause, _, fix = str(machine.driver_problem).removesuffix(")").partition(" (")
+        cause = "this host has AMD GPUs, but their device files cannot be opened"
+        fix = (
+            "join the group that owns /dev/kfd and /dev/dri/renderD*, usually render, or pass "
+            "both to the container"
+        )
         yield problem("driver", cause, fix)
 
 

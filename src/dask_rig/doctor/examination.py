@@ -11,6 +11,7 @@ from dask_rig.doctor import amd, dask_version, devices, libraries, limits, nvidi
 from dask_rig.doctor.findings import Finding, problem, warning
 from dask_rig.errors import OptionError
 from dask_rig.machine import Machine, probe
+from dask_rig.machine.amd import NO_ACCESS
 from dask_rig.machine.packages import refuse_missing_packages
 from dask_rig.options import Options, resolve
 from dask_rig.options.declarations import Use, names_for
@@ -78,7 +79,7 @@ def _checks(machine: Machine, options: Options, planned: Plan) -> dict[str, Chec
         "GPU use": functools.partial(nvidia.check_use, machine, planned),
         "libraries": functools.partial(libraries.check_installed, machine),
     }
-    if machine.vendor == "amd" or "AMD" in (machine.driver_problem or ""):
+    if machine.vendor == "amd" or machine.driver_problem == NO_ACCESS:
         for_gpus = {
             "driver": functools.partial(amd.check_driver, machine),
             "mask": functools.partial(amd.check_masks, machine),
