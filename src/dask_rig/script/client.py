@@ -35,6 +35,12 @@ class Submission(NamedTuple):
     stimulus_id: str
 
 
+class Question(NamedTuple):
+    name: str
+    #: The tokens of the cached functions that are loading it.
+    caches: tuple[str, ...]
+
+
 class Answer(NamedTuple):
     """With neither pickle nor problem, the script has no such name."""
 
@@ -105,31 +111,33 @@ def _subscribe(client: "Client") -> None:
 
 
 async def _reply(reference: "weakref.ref[Client]", event: tuple[float, Any]) -> None:
-    request, name, stimulus_id = event[1]
-    reply = await asyncio.to_thread(answer, name, stimulus_id)
+    request, question, stimulus_id = event[1]
+    reply = await asyncio.to_thread(answer, Question(*question), stimulus_id)
     if (client := reference()) and client.scheduler:
         with contextlib.suppress(OSError):
             await client.scheduler.rig_script_answer(request=request, **reply._asdict())
 
 
-def answer(name: str, stimulus_id: str | None) -> Answer:
-    if name not in (names := vars(sys.modules["__main__"])):
+def answer(question: Question, stimulus_id: str | None) -> Answer:
+    if (name := question.name) not in (names := vars(sys.modules["__main__"])):
         return Answer()
     try:
-        value = names[name]
-        pickled, used = pickling.dumps(value), versions.examine(value).names
+        pickled = pickling.dumps(value := names[name])
+        digest, used = versions.examine(value, with_loaded=False)
     except Exception as error:
         return Answer(problem=f"it cannot be pickled ({error}); define it in a module instead")
-    if stimulus_id is not None:
-        since = _assignments.since(int(stimulus_id.rpartition("-")[2]))
-        if changed := sorted(since & {name, *used}):
-            return Answer(
-                problem=f"the script has assigned to {', '.join(changed)} since this task was "
-                f"submitted; use the name {name} in the task's function, so that it travels with "
-                "the task, or wait for the task first",
-                is_final=True,
-            )
-    return Answer(pickled)
+    since = _assignments.since(int(stimulus_id.rpartition("-")[2])) if stimulus_id else set()
+    changed = sorted(since & {name, *used})
+    for token in question.caches:
+        versions.loaded_by.setdefault(token, {}).setdefault(name, "" if changed else digest)
+    if not changed:
+        return Answer(pickled)
+    problem = (
+        f"the script has assigned to {', '.join(changed)} since this task was submitted; use the "
+        f"name {name} in the task's function, so that it travels with the task, or wait for the "
+        "task first"
+    )
+    return Answer(problem=problem, is_final=True)
 
 
 class _Assignments:

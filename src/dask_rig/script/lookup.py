@@ -20,7 +20,7 @@ from distributed.scheduler import TaskState
 from dask_rig import extension
 from dask_rig._upstream import clients
 from dask_rig.script import client
-from dask_rig.script.client import TOPIC, Answer, Submission
+from dask_rig.script.client import TOPIC, Answer, Question, Submission
 
 _ANSWER_SECONDS = 60.0
 _MOVE_IT = "define it in a module that workers can import"
@@ -48,7 +48,7 @@ class ScriptNames(extension.Part):
                 if (task := scheduler.tasks.get(key)) and task.state == "released":
                     self._submissions[task] = submission
 
-    async def _look_up(self, name: str, key: Key | None, submission: Any) -> tuple[Any, ...]:
+    async def _look_up(self, question: Any, key: Key | None, submission: Any) -> tuple[Any, ...]:
         if not submission and (task := self.scheduler.tasks.get(key)):  # type: ignore[arg-type]
             submission = self._submissions.get(task)
         scripts = clients.subscribers(self.scheduler, TOPIC)
@@ -56,20 +56,20 @@ class ScriptNames(extension.Part):
             asker, stimulus_id = submission
             if asker not in scripts:
                 return tuple(Answer(problem=f"its client has closed; {_MOVE_IT}"))
-            return tuple(await self._ask(asker, name, stimulus_id))
+            return tuple(await self._ask(asker, question, stimulus_id))
         if not scripts:
             # The script may have made this scheduler, and no client yet.
-            return tuple(await asyncio.to_thread(client.answer, name, None))
-        answers = set(await asyncio.gather(*(self._ask(each, name, None) for each in scripts)))
+            return tuple(await asyncio.to_thread(client.answer, Question(*question), None))
+        answers = set(await asyncio.gather(*(self._ask(each, question, None) for each in scripts)))
         found = [answer for answer in answers if answer.pickled]
         if len(found) > 1:
             return tuple(Answer(problem=f"several clients' scripts define it; {_MOVE_IT}"))
         return tuple(found[0] if found else max(answers, key=lambda each: bool(each.problem)))
 
-    async def _ask(self, script: str, name: str, stimulus_id: str | None) -> Answer:
+    async def _ask(self, script: str, question: Any, stimulus_id: str | None) -> Answer:
         request = next(self._requests)
         reply = self._waiting[request] = asyncio.Future[Answer]()
-        clients.send_event(self.scheduler, script, TOPIC, (request, name, stimulus_id))
+        clients.send_event(self.scheduler, script, TOPIC, (request, question, stimulus_id))
         try:
             # Less than the asker waits, so that it hears why.
             return await asyncio.wait_for(reply, 0.9 * _ANSWER_SECONDS)
@@ -90,7 +90,9 @@ async def prepare(scheduler: Any) -> None:
             await extension.ensure_installed(scheduler, ScriptNames)
 
 
-def ask(contact: bytes, name: str, key: Key | None, submission: Submission | None) -> Answer:
+def ask(
+    contact: bytes, question: Question, key: Key | None, submission: Submission | None
+) -> Answer:
     """It blocks, as it must inside pickle. With a thread and a connection of its own each time,
     it works on a worker's event loop and in a fork.
     """
@@ -107,7 +109,9 @@ def ask(contact: bytes, name: str, key: Key | None, submission: Submission | Non
             ):
                 await extension.ensure_installed(scheduler, ScriptNames)
                 origin = submission and tuple(submission)
-                reply = await scheduler.rig_script_name(name=name, key=key, submission=origin)
+                reply = await scheduler.rig_script_name(
+                    question=tuple(question), key=key, submission=origin
+                )
                 return Answer(*reply)
         except Exception as error:
             return Answer(problem=f"the scheduler did not pass the question on ({error!r})")

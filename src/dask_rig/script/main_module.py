@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dask_rig._upstream.clients import running_task
 from dask_rig.script import pickling, received
-from dask_rig.script.client import Answer, Submission, is_dask_pickling
+from dask_rig.script.client import Answer, Question, Submission, is_dask_pickling
 
 _UNKNOWN = (
     "no connected script that has imported dask_rig defines it at its top level; import dask_rig "
@@ -33,7 +33,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.task: object = None
         #: What that task has been told, so that it asks once for each name.
-        self.answers: dict[str, Any] = {}
+        self.answers: dict[object, Any] = {}
         self.loading: set[str] = set()
         self.last_error = "a placeholder for your script"
 
@@ -62,23 +62,24 @@ def _get(name: str) -> Any:
     if (name.startswith("__") and name.endswith("__")) or is_dask_pickling.get():
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
     namespaces = list(received.calling_namespaces())
-    for namespace in namespaces:
-        if name in namespace:
-            return namespace[name]
-    task = running_task()
+    depth = next((n for n, each in enumerate(namespaces) if name in each), None)
+    # The script must hear of a cached function that loads a name which did not come with it.
+    caches, task = tuple(received.caches_running_in(namespaces[:depth])), running_task()
     if task is None or task != _thread.task:
         _thread.task, _thread.answers = task, {}
-    if name not in (answers := _thread.answers):
-        answers[name] = _fetch(name)
-    if type(value := answers[name]) is _Unavailable:
+    if (name, caches) not in (answers := _thread.answers) and (depth is None or caches):
+        answers[name, caches] = _fetch(name, caches)
+    if depth is not None:
+        return namespaces[depth][name]
+    if type(value := answers[name, caches]) is _Unavailable:
         _thread.last_error = f"{name!r} cannot be had from your script: {value.problem}"
         raise AttributeError(_thread.last_error)
-    if task is None and namespaces:
+    if task is None and namespaces and not caches:
         namespaces[-1][name] = value
     return value
 
 
-def _fetch(name: str) -> Any:
+def _fetch(name: str, caches: tuple[str, ...]) -> Any:
     contact, key, submission = origin()
     if name in _thread.loading:
         return _Unavailable("it is pickled as a reference to itself; define it in a module")
@@ -86,7 +87,7 @@ def _fetch(name: str) -> Any:
     if contact is not None:
         from dask_rig.script import lookup
 
-        answer = lookup.ask(contact, name, key, submission)
+        answer = lookup.ask(contact, Question(name, caches), key, submission)
     if answer.pickled is None:
         unavailable = _Unavailable(answer.problem or _UNKNOWN)
         # A script that cannot be asked may have sent it by value.

@@ -51,6 +51,19 @@ def keep(wrapper: Any, name: str, version: str) -> None:
         note(wrapper)
 
 
+def caches_running_in(namespaces: list[Namespace]) -> list[str]:
+    """The tokens of the cached functions that have one of these as their globals."""
+    if Process.namespace is not None:
+        return []  # A rank's or child's caches end with it.
+    running = set(map(id, namespaces))
+    kept = [each for by_token in list(_kept.values()) for each in by_token.items()]
+    return [
+        token
+        for token, wrapper in kept
+        if id(getattr(getattr(wrapper, "__wrapped__", None), "__globals__", None)) in running
+    ]
+
+
 def being_saved(name: str) -> Any:
     """Pickle looks an object up by the very string that is its `__qualname__`."""
     return next((copy for copy in _copies(name) if copy.__qualname__ is name), None)

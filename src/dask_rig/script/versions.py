@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import hashlib
 import os
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +29,9 @@ wants_copies = contextvars.ContextVar("wants_copies", default=False)
 #: By id: the token of one of this process's own objects, or the whole version of a copy.
 _labels: dict[int, str] = {}
 _objects: dict[str, Callable[[], Any]] = {}
+#: By a cached function's token: the names that it has loaded with plain pickle in a worker, each
+#: with its digest at the time. Its cache may hold their objects, so its version follows them too.
+loaded_by: dict[str, dict[str, str]] = {}
 
 
 def version_of(obj: Any) -> str:
@@ -95,17 +99,28 @@ class Contents(NamedTuple):
     names: set[str]
 
 
-def examine(root: Any) -> Contents:
+def examine(root: Any, with_loaded: bool = True) -> Contents:
     hasher, names = _Hasher(cloudpickle.Pickler.dispatch_table), set[str]()
     hasher.add(root)
     # This list grows as they are examined.
     for definition in hasher.definitions:
         if type(definition) is types.FunctionType and is_script(definition.__globals__):
             names.update(upstream.globals_used(definition))
+        if with_loaded:
+            hasher.add(_changes_in_loaded(definition))
         for part in _parts(definition):
             with contextlib.suppress(Exception):  # What cannot be pickled does not travel.
                 hasher.add(part)
     return Contents(hasher.digest.hexdigest()[:32], names)
+
+
+def _changes_in_loaded(definition: Any) -> list[str]:
+    names, loaded = (
+        vars(sys.modules["__main__"]),
+        loaded_by.get(_labels.get(id(definition), ""), {}),
+    )
+    now = {name: examine(names.get(name), with_loaded=False).digest for name in sorted(loaded)}
+    return [digest for name, digest in now.items() if digest != loaded[name]]
 
 
 def is_script(namespace: Mapping[str, Any]) -> bool:

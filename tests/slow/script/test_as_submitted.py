@@ -155,6 +155,18 @@ def check(client):
     assert run(lambda: model().x) == 8
     assert any(run(lambda: (gc.collect(), get_worker().old_model() is None)[1]) for _ in range(50))
 
+    # A cache that holds an object which was loaded by name follows that object's class.
+    saved_model = pickle.dumps(Model())
+    for uses_the_name in (False, True):
+        @functools.cache
+        def load():
+            return pickle.loads(saved_model), os.urandom(8)
+        read = lambda: (load()[0].read(), load()[1])
+        if uses_the_name:
+            read = lambda: Model and (load()[0].read(), load()[1])
+        for SCALE in (1, 2):
+            assert run(read) == run(read) and run(read)[0] == SCALE
+
     # What plain pickle names is looked up late, so a later definition is refused.
     global Saved
     gate, loads = client.submit(lambda: Event("again").wait(120)), []
