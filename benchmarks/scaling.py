@@ -61,7 +61,7 @@ class ImaginedScheduler(SchedulerView):
             return self._queue.reports.pop(*name)
         return dict(self._queue.reports)
 
-    async def hand_over(self, addresses, timeout, patience, may_park):
+    async def hand_over(self, addresses, timeout, patience, may_hold):
         return None
 
 

@@ -8,7 +8,8 @@ import click
 
 from dask_rig.cli.command import RigCommand
 from dask_rig.cli.reporting import plain_reports
-from dask_rig.errors import LaunchError, OptionError, printable
+from dask_rig.errors import LaunchError, OptionError
+from dask_rig.tables import table_lines
 
 if TYPE_CHECKING:
     from dask_rig.cloud.inventory import Found
@@ -90,7 +91,5 @@ def _show(found: "Sequence[Found]") -> None:
     if not (rows := _rows(found)):
         click.echo("There are no VMs of dask-rig's here.")
         return
-    lines = [[*map(str.upper, rows[0])], *([printable(v, "") for v in r.values()] for r in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+    columns = [name.upper() for name in rows[0]]
+    click.echo("\n".join(table_lines(columns, [list(row.values()) for row in rows])))

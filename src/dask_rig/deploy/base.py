@@ -15,7 +15,6 @@ from dask_rig._upstream.spec_cluster import HookedCluster, ReconcilingCluster
 from dask_rig.background import Background
 from dask_rig.deploy.scheduler import link_to_dashboard, with_http_prefix
 from dask_rig.errors import OptionError
-from dask_rig.script import lookup
 
 POLL_SECONDS = 0.02
 
@@ -29,9 +28,6 @@ class ClusterBase(HookedCluster):
     def background(self) -> Background:
         """Cancelled when the cluster closes."""
         return Background("the cluster")
-
-    async def share_script(self) -> None:
-        await lookup.prepare(self.scheduler_comm)
 
     def after_close(self) -> None:
         self.background.cancel()

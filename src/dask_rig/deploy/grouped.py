@@ -234,7 +234,6 @@ class GroupCluster(SchedulerCluster):
         prepare_transport(self.rig_options)
 
     async def after_start(self) -> None:
-        await self.share_script()
         await missing_resources.announce_guess(
             self.scheduler_comm, self.rig_options, self.may_have_gpus
         )

@@ -44,7 +44,7 @@ class SchedulerCluster(ClusterBase):
         self.shutdown_on_close = shutdown_on_close
         self._start_lock, self._close_lock = asyncio.Lock(), asyncio.Lock()
         self._silencing = contextlib.ExitStack()
-        super().__init__(  # type: ignore[no-untyped-call]
+        super().__init__(
             asynchronous=asynchronous,
             loop=IOLoop.current() if loop is None and asynchronous else loop,
             name=name,

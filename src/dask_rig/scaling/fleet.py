@@ -374,9 +374,9 @@ class Fleet:
         timeout = max(1.0, min(limit, patience + self._timing.retire))
 
         async def hand_over_and_stop() -> None:
-            view, may_park = self._scheduler_view, self.wanted > 0
+            view, may_hold = self._scheduler_view, self.wanted > 0
             try:
-                problem = await view.hand_over(addresses, timeout, patience, may_park)
+                problem = await view.hand_over(addresses, timeout, patience, may_hold)
             except Exception as error:  # They must be ended all the same.
                 problem = repr(error)
             if problem:

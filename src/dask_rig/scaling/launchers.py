@@ -20,4 +20,6 @@ def names_of_workers(launcher: str, count: int) -> list[str]:
 
 
 def group_of_worker(worker: str, groups: Container[str]) -> str | None:
-    return group_of(worker, groups) or group_of(worker.rpartition("-")[0], groups)
+    """The reverse of `names_of_workers`, so a worker that is only named alike is in no group."""
+    launcher, _, number = worker.rpartition("-")
+    return group_of(worker, groups) or (group_of(launcher, groups) if number.isdigit() else None)

@@ -104,7 +104,7 @@ def decide(
     serving = len(ready) + len(expiring) - sum(group in ready for group in decision.surplus)
     for group in sorted(expiring, key=lambda group: group.drain_at):
         is_replaced = serving > wanted and (group in free or not (wanted or keep_gangs))
-        # The last one works on for as long as it can, since its results must then be parked.
+        # The last one works as long as it can, since the scheduler must then hold its results.
         if is_replaced or now >= (group.drain_at if serving > 1 else group.last_drain_at):
             decision.expiring.append(group)
             serving -= 1

@@ -144,6 +144,7 @@ def test_waiting_jobs_are_told_by_reason():
 def test_workers_are_traced_to_their_groups():
     names = ["a@b-1", "a@b-1-3", "a@b-1@gpu-node-2", "a@b-1@gpu-node-2-3", "a@b-11", "a@b-2-1"]
     assert [group_of_worker(name, {"a@b-1"}) for name in names] == ["a@b-1"] * 4 + [None] * 2
+    assert group_of_worker("a@b-1-mine", {"a@b-1"}) is None
 
 
 def test_failures_slow_the_starts_and_count_once_a_round():
