@@ -90,21 +90,23 @@ def check_capture_survives(client, kind, library="numba"):
     """On a cluster of `TWO_WORKERS`."""
 
     def make(name, byte):
-        return client.submit(full, library, 3, byte, workers=[name], pure=False)
+        return client.submit(full, library, 2, byte, workers=[name], pure=False)
 
+    for name in (FIRST, SECOND):  # Only a value that has room goes by IPC.
+        ask(client, name, lambda store: store.tiers.spill_from_device())
     own, doomed, held = (make(FIRST, byte) for byte in (1, 2, 3))
     arriving = make(SECOND, 4)
     wait([own, doomed, held, arriving])
     spills = ask(client, FIRST, moves, "device-to-host")
     with capturing(client, kind, held):
         # Sent by IPC and through the host, though the task has it; then received, and freed.
-        assert on(client, SECOND, total, library, own) == 3 * MiB
-        assert total(library, held.result(60)) == 9 * MiB
+        assert on(client, SECOND, total, library, own) == 2 * MiB
+        assert total(library, held.result(60)) == 6 * MiB
         later = client.submit(total, library, arriving, workers=[FIRST], pure=False)
         wait_until(lambda: ask(client, FIRST, lambda store, key: key in store, arriving.key))
         doomed.release()
         wait_until(lambda: not ask(client, FIRST, lambda store, key: key in store, doomed.key))
         assert ask(client, FIRST, lambda store: store.tiers.spill_from_device())
         assert ask(client, FIRST, _reload, own.key)
-    assert later.result(60) == 12 * MiB and on(client, FIRST, total, library, own) == 3 * MiB
+    assert later.result(60) == 8 * MiB and on(client, FIRST, total, library, own) == 2 * MiB
     assert ask(client, FIRST, moves, "device-to-host") >= spills + 3

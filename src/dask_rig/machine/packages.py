@@ -20,9 +20,9 @@ def refuse_missing_packages(options: Options, has_gpu: bool) -> None:
             needs[name] = declaration.needs
     for library in (options.rmm_allocator_external_lib_list or ()) if has_gpu else ():
         needs[f"RMM for {library}"] = library
-    for wish, module in needs.items():
+    for setting, module in needs.items():
         if importlib.util.find_spec(module) is None:
             raise OptionError(
-                f"{wish} needs {module}, which is not installed; install "
+                f"{setting} needs {module}, which is not installed; install "
                 f"{_INSTALL.get(module, module)}, or drop the option"
             )

@@ -163,6 +163,7 @@ class Evictor:
         """The size of what this thread last asked for, if the worker's whole share is smaller."""
         return vars(self._this_thread).pop("oversized_request", None)  # type: ignore[no-any-return]
 
+    @relaxed_capture_mode()
     def spill_from_device(self, size: float = math.inf) -> bool:
         """Free that much if possible, for any library to use. Whether anything left."""
         if self.prefetching.acquire(timeout=_PREFETCH_SECONDS):

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from dask_rig.machine import cuda_driver
-from dask_rig.store import library_copying
-from dask_rig.store.adapters.base import Adapter, Placed, Span, restore_attributes
+from dask_rig.store import library_copying, traversal
+from dask_rig.store.adapters.base import Adapter, Placed, Span, has_views, restore_attributes
 from dask_rig.store.adapters.registry import device_adapter, register_adapter
 from dask_rig.store.copying import Piece, ToDevice, ToHost
 from dask_rig.store.placeholder import Placeholder
@@ -77,6 +77,15 @@ class Packed(Placeholder):
         return self
 
 
+@dataclass(eq=False)
+class HostPart:
+    """The host equivalent of a device part, and what it takes to make it a device part again."""
+
+    value: Any
+    description: Any
+    state: Any = None
+
+
 class _Rebuilder(NamedTuple):
     """A skeleton calls these methods, which pickle knows by their names alone."""
 
@@ -87,6 +96,8 @@ class _Rebuilder(NamedTuple):
     #: By the part's number, originals that are still alive, and so need no rebuilding.
     reused: Mapping[int, Any]
     first_part: int = 0
+    #: If given, it is filled with each part that is made, by its number.
+    made: dict[int, HostPart] | None = None
 
     def part(self, number: int, description: Any) -> Any:
         if (original := self.reused.get(self.first_part + number)) is not None:
@@ -94,10 +105,15 @@ class _Rebuilder(NamedTuple):
         adapter, places = self.structure.parts[self.first_part + number]
         segments = self.structure.segments
         placed = [Placed(self.memory[n], segments[n].padding + at, size) for n, at, size in places]
-        return (adapter.on_host if self.on_host else adapter.put_together)(description, placed)
+        value = (adapter.on_host if self.on_host else adapter.put_together)(description, placed)
+        if self.made is not None:
+            self.made[self.first_part + number] = HostPart(value, description)
+        return value
 
     def set_state(self, value: Any, numbered: tuple[int, Any]) -> None:
         number, state = numbered
+        if self.made is not None:
+            self.made[self.first_part + number].state = state
         has_place = not self.on_host or hasattr(value, "__dict__")  # A NumPy array has none.
         if has_place and self.first_part + number not in self.reused:
             self.structure.parts[self.first_part + number].adapter.set_state(value, state)
@@ -125,10 +141,15 @@ def _for_wrapper(obj: Any) -> Any:
     """Pickle would ask it for __setstate__ while it is empty, and it would recurse for ever."""
     if hasattr(type(obj), "__setstate__"):
         return NotImplemented
-    recipe = obj.__reduce_ex__(5)
-    if isinstance(recipe, str) or len(recipe) != 5:
-        return recipe
-    return *recipe, functools.partial(restore_attributes, library_class=object)
+    reduced = obj.__reduce_ex__(5)
+    if isinstance(reduced, str) or len(reduced) != 5:
+        return reduced
+    return *reduced, functools.partial(restore_attributes, library_class=object)
+
+
+def _reduced(number: int, description: Any, state: Any) -> Any:
+    making = _Rebuilder.part, (number, description)
+    return making if state is None else (*making, (number, state), None, None, _Rebuilder.set_state)
 
 
 class _SkeletonPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -163,13 +184,7 @@ class _SkeletonPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.sources.append(weakref.ref(value) if type(value).__weakrefoffset__ else _gone)
         if not self.spans[number]:
             self.carried += sum(span.size for span in adapter.allocations(value))
-        recipe = _Rebuilder.part, (number, description)
-        state = adapter.state_of(value)
-        return (
-            recipe
-            if state is None
-            else (*recipe, (number, state), None, None, _Rebuilder.set_state)
-        )
+        return _reduced(number, description, adapter.state_of(value))
 
     def _take_in(self, packed: Packed) -> Any:
         skeleton, parts, segments, carried = packed.structure
@@ -189,6 +204,7 @@ class _SkeletonPickler(cloudpickle.Pickler):  # type: ignore[misc]
 def pack(value: Any, copier: ToHost, keep_pinned: bool = True) -> Packed:
     file = io.BytesIO()
     pickler = _SkeletonPickler(file)
+    reset = has_views.set(functools.cache(functools.partial(traversal.shares_memory, value)))
     try:
         pickler.dump(value)
         sources, segments = _merge(pickler.spans, pickler.parts, len(pickler.segments))
@@ -205,6 +221,7 @@ def pack(value: Any, copier: ToHost, keep_pinned: bool = True) -> Packed:
             pickler.sources,
         )
     finally:
+        has_views.reset(reset)
         # The pickler is in a reference cycle, which would keep the device memory.
         pickler.clear_memo()
         pickler.buffers.clear()
@@ -288,7 +305,37 @@ def joined(packed: Packed) -> tuple[Packed, list[bytearray]]:
     return dataclasses.replace(packed, copies=copies), memory
 
 
-def unpack_on_host(packed: Packed, memory: list[bytearray] | None = None) -> Any:
-    """The value, with each adapter's host equivalents for its device parts."""
-    rebuilder = _Rebuilder(packed.structure, memory or joined(packed)[1], on_host=True, reused={})
+def unpack_on_host(
+    packed: Packed, memory: list[bytearray] | None = None, made: dict[int, HostPart] | None = None
+) -> Any:
+    """The value, with each adapter's host equivalents for its device parts, which go in `made`."""
+    rebuilder = _Rebuilder(packed.structure, memory or joined(packed)[1], True, {}, made=made)
     return rebuilder.load(packed.structure.skeleton, packed.buffers)
+
+
+class _HostPickler(_SkeletonPickler):
+    made: Mapping[int, tuple[int, HostPart]]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if (found := self.made.get(id(obj))) is None:
+            return super().reducer_override(obj)
+        return _reduced(found[0], found[1].description, found[1].state)
+
+
+def repack_from_host(packed: Packed, value: Any, made: Mapping[int, HostPart]) -> Packed:
+    """`packed` with whatever has since been done to the value that `unpack_on_host` gave.
+
+    Its arrays are on the packed memory already, so only what holds them is pickled again.
+    """
+    pickler = _HostPickler(file := io.BytesIO())
+    pickler.made = {id(part.value): (number, part) for number, part in made.items()}
+    try:
+        pickler.dump(value)
+        if pickler.parts:
+            raise pickle.PicklingError("another device value has been put inside it")
+        structure = packed.structure._replace(skeleton=file.getvalue())
+        return Packed(structure, [buffer.raw() for buffer in pickler.buffers], packed.copies)
+    finally:
+        pickler.clear_memo()
+        pickler.buffers.clear()
+        pickler.made = {}

@@ -27,7 +27,7 @@ from dask_rig.store.adapters.base import Adapter, Span
 from dask_rig.store.adapters.registry import active_adapters
 from dask_rig.store.adapters.torch import teach_dask_sizes
 from dask_rig.store.copying import Copier, Piece
-from dask_rig.store.packing import Allocate, Packed, pack, unpack, unpack_on_host
+from dask_rig.store.packing import Allocate, HostPart, Packed, pack, unpack, unpack_on_host
 from dask_rig.store.placeholder import Placeholder
 from dask_rig.store.synchronization import activity
 from dask_rig.store.traversal import search
@@ -138,9 +138,11 @@ def _unpack_here(packed: Packed) -> Any:
     return host_equivalent(packed)
 
 
-def host_equivalent(packed: Packed, memory: list[bytearray] | None = None) -> Any:
+def host_equivalent(
+    packed: Packed, memory: list[bytearray] | None = None, made: dict[int, HostPart] | None = None
+) -> Any:
     try:
-        return unpack_on_host(packed, memory)
+        return unpack_on_host(packed, memory, made)
     except NoGpuError as error:
         return _arrive_unusable(error, packed)
     except ImportError as error:

@@ -155,13 +155,13 @@ def _pickled_parts(item: Any) -> list[Any]:
         return []
     with contextlib.suppress(Exception):
         if cls is types.FunctionType:
-            recipe = _pickler.reducer_override(item)
+            reduced = _pickler.reducer_override(item)
         elif reducer := _pickler.dispatch_table.get(cls):
-            recipe = reducer(item)
+            reduced = reducer(item)
         else:
-            recipe = item.__reduce_ex__(5)
-        if isinstance(recipe, tuple):
-            maker, arguments, state, items, pairs, *_ = [*recipe, *_NOT_GIVEN]
+            reduced = item.__reduce_ex__(5)
+        if isinstance(reduced, tuple):
+            maker, arguments, state, items, pairs, *_ = [*reduced, *_NOT_GIVEN]
             owner = maker.__self__ if type(maker) is types.MethodType else None
             saved = [owner, *arguments, state, *(items or ()), *itertools.chain(*(pairs or ()))]
             return saved + _withheld(item, state)
@@ -177,6 +177,13 @@ def _withheld(item: Any, state: Any) -> list[Any]:
 
 def device_values(value: Any) -> list[Any]:
     return search(value).on_device if active_adapters() else []
+
+
+def shares_memory(value: Any) -> bool:
+    """Whether two of its device values lie in one allocation."""
+    spans = (span for item in device_values(value) for span in _adapter_of(item).allocations(item))
+    addresses = [span.pointer for span in spans if span.size]
+    return len(set(addresses)) < len(addresses)
 
 
 def count_references(value: Any) -> int:
@@ -230,11 +237,11 @@ def footprint(value: Any) -> Footprint:
 
 def _device_footprint(found: Found) -> Footprint:
     allocations: dict[int, int] = {}
-    watches, shares_memory = [], False
+    watches, overlaps = [], False
     for item in found.on_device:
         own = {span.pointer: span.size for span in _adapter_of(item).allocations(item) if span.size}
         watches += [(address, _watch(item)) for address in own] if found.has_shared_parts else []
-        shares_memory |= not own.keys().isdisjoint(allocations.keys())
+        overlaps |= not own.keys().isdisjoint(allocations.keys())
         allocations.update((at, max(size, allocations.get(at, 0))) for at, size in own.items())
     has_objects = any(type(item) not in _CONTAINERS for item in found.opened)
     return Footprint(
@@ -242,8 +249,8 @@ def _device_footprint(found: Found) -> Footprint:
         allocations=allocations,
         adapters=frozenset(map(_adapter_of, found.on_device)),
         elsewhere=sum(map(safe_sizeof, [*found.self_spilling, *found.placeholders])),
-        has_shared_parts=found.has_shared_parts or shares_memory,
-        is_structured=found.has_shared_parts or shares_memory or found.has_state or has_objects,
+        has_shared_parts=found.has_shared_parts or overlaps,
+        is_structured=found.has_shared_parts or overlaps or found.has_state or has_objects,
         watches=tuple(watches),
     )
 

@@ -30,7 +30,7 @@ class Unwrapping(MutableMapping[Hashable, Any]):
         value = self._data[key]
         if type(value) is not HostView:
             return value
-        return value.form if _is_sending.get() else value.value
+        return value.current_form() if _is_sending.get() else value.expose()
 
     def __setitem__(self, key: Hashable, value: Any) -> None:
         self._data[key] = value

@@ -25,14 +25,16 @@ class Endpoint:
         """`is_broken` asks about the CUDA context, and may block."""
         self.worker, self.store, self.is_broken = worker, store, is_broken
         # Two more than the tasks can occupy, so that transfers never wait behind them all.
-        self._movers = ThreadPoolExecutor(upstream.thread_count(worker) + 2, "dask-rig-move")
+        self._copying_threads = ThreadPoolExecutor(
+            upstream.thread_count(worker) + 2, "dask-rig-move"
+        )
 
     async def off_loop(self, function: Callable[..., T], *args: Any) -> T:
         def relaxed() -> T:
             cuda_driver.relax_capture_mode()
             return function(*args)
 
-        return await asyncio.get_running_loop().run_in_executor(self._movers, relaxed)
+        return await asyncio.get_running_loop().run_in_executor(self._copying_threads, relaxed)
 
     def forget(self, key: Any, error: Exception) -> None:
         """Have it computed again if it was computed here; else fail whatever needs it.

@@ -139,7 +139,7 @@ class GpuTransfers:
         return await self._endpoint.off_loop(issue)
 
     async def _serve(self, route: str, request: Any) -> Any:
-        # Not among the movers, which may all be waiting for that very peer.
+        # Not in the copying threads, which may all be waiting for that very peer.
         try:
             return {"reply": await asyncio.to_thread(self._routes[route].serve, request)}
         except (DriverError, KeyError) as error:

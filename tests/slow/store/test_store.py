@@ -17,7 +17,7 @@ from support.libraries import LIBRARIES
 from support.processes import wait_until
 from support.simulator import MiB, used_memory
 from support.store_model import check_against_a_dict
-from support.stores import moves, spill_to_disk, tiers
+from support.stores import after_disk, moves, spill_to_disk, tiers
 
 from dask_rig.store import register_adapter
 from dask_rig.store.out_of_memory import is_out_of_memory, size_refused
@@ -264,6 +264,19 @@ def test_the_torch_adapter_on_host_tensors(make_store, monkeypatch):
         assert type(own_model[0].weight) is torch.nn.Parameter
         assert torch.equal(own_model[0].weight.grad, model[0].weight.grad)
         assert torch.equal(own_model.eval()(base[:, :8]), model.eval()(base[:, :8]))
+
+
+def test_a_column_stays_a_view_only_of_a_matrix_beside_it(make_store, monkeypatch):
+    import torch
+
+    from dask_rig.store.adapters.torch import TorchAdapter
+
+    monkeypatch.setattr(TorchAdapter, "device_type", "cpu")
+    store, matrix = make_store(), torch.zeros(100, 100)
+    back, column = after_disk(store, [matrix, matrix[:, 3]])
+    back += 1
+    assert (column.sum(), matrix.sum()) == (100, 0)
+    assert after_disk(store, matrix[:, 3]).untyped_storage().nbytes() == 400
 
 
 def test_host_tensors_have_sizes_and_bfloat16_travels():

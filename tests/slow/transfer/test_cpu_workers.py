@@ -21,14 +21,23 @@ def kind_and_sum(value):
     return type(array).__name__, int(on_host.sum()) // (2 * MiB), value["host"].tolist()
 
 
+def update(value):
+    value["arrays"][0][:] = 7
+    value["host"] = numpy.array([9])
+
+
+def to_disk(dask_worker):
+    while dask_worker.data.fast:
+        dask_worker.data.evict()
+
+
 @pytest.mark.sim("one")
 @pytest.mark.parametrize("jit_unspill", [False, True])
 def test_by_every_way_there(jit_unspill):
-    def to_disk(dask_worker):
-        while dask_worker.data.fast:
-            dask_worker.data.evict()
-
-    with running(cpu_workers=1, jit_unspill=jit_unspill) as (cluster, client):
+    with running(cpu_workers=1, jit_unspill=jit_unspill, device_memory_limit="4MiB") as (
+        cluster,
+        client,
+    ):
         use_first_gpu()
         client.amm.stop()
         gpu, cpu = (workers(client)[name]["address"] for name in ("gpu0", "cpu0"))
@@ -42,12 +51,14 @@ def test_by_every_way_there(jit_unspill):
         wait_until(lambda: "gpu0" not in cluster.workers)
         values = [read, replicated, drained, scattered, direct]
         assert client.nbytes(summary=False)[direct.key] == pytest.approx(2 * MiB, abs=9999)
+        on(client, "cpu0", lambda value: value.update(note="kept"), drained)
         client.run(to_disk, workers=[cpu])
         cluster.scale(2)
         client.wait_for_workers(2, timeout=60)
         for byte, value in enumerate(values, 1):
             assert on(client, "cpu0", kind_and_sum, value) == ("ndarray", byte, [0, 1, 2])
             assert on(client, "gpu0", kind_and_sum, value) == ("DeviceNDArray", byte, [0, 1, 2])
+        assert on(client, "gpu0", lambda value: value["note"], drained) == "kept"
 
 
 class NeedsItsGpu:
@@ -65,13 +76,23 @@ def test_what_a_cpu_worker_makes_or_cannot_use():
         def total(self, array):
             return type(array), int(array.sum())
 
-    with running(cpu_workers=1, memory_limit=0) as (cluster, client):
+    with running(cpu_workers=1) as (cluster, client):
+        client.amm.stop()
         use_first_gpu()
         array = client.submit(full, "numba", 1, workers=["gpu0"])
         made_there = client.submit(lambda x: x, array, workers=["cpu0"])
         assert on(client, "gpu1", type, made_there) is numpy.ndarray
         actor = client.submit(Summer, actor=True, workers=["cpu0"]).result()
         assert actor.total(full("numba", 1)).result() == (numpy.ndarray, MiB)
+
+        for is_spilled in (False, True):
+            state = client.submit(make, 1, workers=["gpu0"], pure=False)
+            on(client, "cpu0", update, state)
+            addresses = [workers(client)[name]["address"] for name in ("gpu0", "cpu0")]
+            cluster.sync(cluster.scheduler.delete_worker_data, addresses[0], [state.key], "test")
+            if is_spilled:
+                client.run(to_disk, workers=addresses[1:])
+            assert on(client, "gpu1", kind_and_sum, state) == ("DeviceNDArray", 7, [9])
 
         fussy = client.submit(NeedsItsGpu, workers=["gpu0"])
         with pytest.raises(NoGpuError, match="keep its tasks on GPU workers"):

@@ -1,12 +1,18 @@
 """What the store needs to know about an array library."""
 
 import abc
+import contextvars
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dask_rig.errors import NoGpuError
+
+#: While a value is packed: a test of whether any of its arrays are views of one buffer.
+has_views: contextvars.ContextVar[Callable[[], bool]] = contextvars.ContextVar(
+    "has_views", default=lambda: False
+)
 
 
 class Span(NamedTuple):
@@ -203,10 +209,10 @@ class Layout(NamedTuple):
         reaches = ((n - 1) * abs(s) for n, s in zip(self.shape, self.strides, strict=True))
         return 0 if 0 in self.shape else sum(reaches) + self.itemsize
 
-    @property
-    def is_scattered(self) -> bool:
-        """Whether, like one column of a matrix, it is worth gathering before it is saved."""
-        return self.lead > 0 or self.extent > 2 * math.prod(self.shape) * self.itemsize
+    def is_worth_gathering(self) -> bool:
+        """Before it is saved, like one column of a matrix. Not if the matrix is saved with it."""
+        has_gaps = self.lead > 0 or self.extent > 2 * math.prod(self.shape) * self.itemsize
+        return has_gaps and not has_views.get()()
 
     def span(self, first_element: int, owner: Any, device: int = 0) -> Span:
         return Span(first_element - self.lead, self.extent, owner, device)

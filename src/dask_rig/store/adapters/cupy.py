@@ -111,7 +111,7 @@ class CupyAdapter(Adapter):
         import cupy
 
         subclass = None if type(value) is cupy.ndarray else type(value)
-        if _layout(value).is_scattered:
+        if _layout(value).is_worth_gathering():
             # It takes memory and a kernel. Without them, the gaps are saved too.
             with contextlib.suppress(Exception), value.device:
                 value = _gathered(value)

@@ -164,7 +164,7 @@ class TorchAdapter(Adapter):
     def _gathered(self, tensor: Any) -> Any:
         import torch
 
-        if _layout(tensor).is_scattered:
+        if _layout(tensor).is_worth_gathering():
             # It takes memory and a kernel. Without them, the gaps are saved too.
             with contextlib.suppress(RuntimeError):
                 if tensor.is_cuda and cuda_driver.is_in_use():
