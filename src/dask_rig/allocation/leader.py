@@ -17,7 +17,7 @@ from dask_rig.allocation import member
 from dask_rig.allocation.grants import Offer, assign
 from dask_rig.allocation.tasks import Task
 from dask_rig.deploy import scheduler
-from dask_rig.deploy.base import RigCluster
+from dask_rig.deploy.scheduler_cluster import SchedulerCluster
 from dask_rig.errors import LaunchError, OptionError
 from dask_rig.launch.transport import prepare_transport
 from dask_rig.network import keys, secret_paths
@@ -42,7 +42,7 @@ class _Rendezvous(extension.Part):
         return {member.OPERATION: self._admit}
 
 
-class AllocationCluster(RigCluster):
+class AllocationCluster(SchedulerCluster):
     """It has started once every task's workers have joined."""
 
     def __init__(
@@ -65,12 +65,11 @@ class AllocationCluster(RigCluster):
         settings = scheduler.reachable_settings({**dashboard, "host": host}, options, security)
         self._dashboard_address = settings["dashboard_address"]
         prepare_transport(options)
-        with self.starting():
-            super().__init__(  # type: ignore[no-untyped-call]
-                scheduler={"cls": scheduler.make_scheduler, "options": settings},
-                security=security,
-                silence_logs=options.silence_logs,
-            )
+        super().__init__(
+            scheduler={"cls": scheduler.make_scheduler, "options": settings},
+            security=security,
+            silence_logs=options.silence_logs or False,
+        )
 
     async def after_start(self) -> None:
         extension.install(self.scheduler, _Rendezvous, self._admit)

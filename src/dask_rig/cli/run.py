@@ -81,10 +81,11 @@ def main(
         signal.signal(signum, lambda got, _: sys.exit(128 + got))
     with plain_reports():
         task = None if alone else this_task(os.environ, ntasks)
-        if "SLURMD_NODENAME" in os.environ and "gpus" not in options and not given_flags(ssh):
-            from dask_rig.deploy.job_gpus import hide_gpus_that_slurm_kept
+        is_in_job = "SLURMD_NODENAME" in os.environ or "SGE_ROOT" in os.environ
+        if is_in_job and "gpus" not in options and not given_flags(ssh):
+            from dask_rig.deploy.job_gpus import hide_gpus_of_other_jobs
 
-            hide_gpus_that_slurm_kept()
+            hide_gpus_of_other_jobs()
         if given_flags(ssh):
             if task is not None:
                 raise OptionError("srun or mpirun has already chosen the hosts; drop --hosts")

@@ -12,13 +12,12 @@ from dask_rig.cli.flags import given_flags, worker_flags
 from dask_rig.cli.reporting import plain_reports
 from dask_rig.deploy.host import RigWorker
 from dask_rig.deploy.job import JobWorkers
-from dask_rig.deploy.job_gpus import claim_gpus
+from dask_rig.deploy.job_gpus import claim_gpus, hide_gpus_of_other_jobs
 from dask_rig.deploy.job_paths import options_from_file, scratch_path, transferred_files
 from dask_rig.deploy.queue_warnings import warning_signal
 from dask_rig.deploy.serving import serve
 from dask_rig.errors import RigError
 from dask_rig.launch.reports import report_failure
-from dask_rig.options.command_line import PACKED_FLAG, unpack
 from dask_rig.scaling.launchers import on_node
 
 
@@ -31,7 +30,6 @@ from dask_rig.scaling.launchers import on_node
 @click.option("--job-warning", "job_warnings", type=warning_signal, multiple=True, hidden=True)
 @click.option("--job-gpus", type=int, default=0, hidden=True)
 @click.option("--options-file", hidden=True)
-@click.option(PACKED_FLAG, "packed", hidden=True)
 @click.version_option(__version__, prog_name="dask-rig")
 def main(
     arguments: tuple[str, ...],
@@ -40,7 +38,6 @@ def main(
     job_warnings: tuple[Any, ...] = (),
     job_gpus: int = 0,
     options_file: str | None = None,
-    packed: str | None = None,
     host_class: type[RigWorker] = RigWorker,  # Not a flag: the drop-in passes its own.
     **flags: Any,
 ) -> None:
@@ -62,13 +59,14 @@ def main(
         try:
             # First for the keys, with which a failure to read the file is reported.
             options.update(transferred_files(options) if job_nodes else {})
-            options.update(unpack(packed) if packed else {})
             options.update(options_from_file(options_file) if options_file else {})
             options.update(transferred_files(options) if job_nodes else {})
             if rest:
                 options["preload_argv"] = _for_preload(rest, "preload" in options)
             if job_gpus:
                 claim_gpus(job_gpus)
+            elif "gpus" not in options:
+                hide_gpus_of_other_jobs()
         except (click.UsageError, RigError) as error:
             report_failure(scheduler, options, error)
             raise

@@ -73,11 +73,6 @@ class GroupCluster(SchedulerCluster):
     parking_folder: str | None = None
     may_have_gpus = True
 
-    starting = contextlib.nullcontext
-
-    def abandon_start(self) -> None:
-        """The constructor now does this itself."""
-
     def set_up_fleet(
         self,
         backend: Backend,

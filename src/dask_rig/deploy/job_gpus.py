@@ -17,7 +17,7 @@ from dask_rig.planning.records import counted
 
 # Grid Engine lists what it granted of a resource map in a variable named after the resource.
 _GRANTED = re.compile(r"SGE_GPU|SGE_HGR_(n?gpus?|gpu_card|cuda)", re.IGNORECASE)
-_SLURM_GRANTED = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "CUDA_VISIBLE_DEVICES")
+_SLURM_GRANTED = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
 # The job before this one may still be ending.
 _WAIT_SECONDS, _POLL_SECONDS = 15.0, 0.5
 _SINFO_SECONDS = 30.0
@@ -84,8 +84,15 @@ def _lock(gpu: Gpu) -> bool:
     return True
 
 
-def hide_gpus_that_slurm_kept() -> None:
-    """A job that asked for no GPU gets no mask, and on some sites then sees those of other jobs."""
+def hide_gpus_of_other_jobs() -> None:
+    """In a job that the user submitted, where the queue says what it granted but sets no mask."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return
+    if any(map(_GRANTED.fullmatch, os.environ)):
+        devices = Devices(probe(), Options())
+        if granted := _granted_by_grid_engine(devices.visible):
+            os.environ.update(devices.environment(granted))
+    # Slurm sets none for a job that asked for no GPU.
     node = os.environ.get("SLURMD_NODENAME")
     if not node or any(name in os.environ for name in _SLURM_GRANTED) or not probe().gpus:
         return

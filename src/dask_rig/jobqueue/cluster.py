@@ -132,13 +132,12 @@ class QueueCluster(GroupCluster):
             settings = scheduler.settings_among(own, arguments.setting("scheduler_options"))
             settings = scheduler.reachable_settings(settings, options, security)
             self._dashboard_address = settings["dashboard_address"]
-            super().__init__(  # type: ignore[no-untyped-call]
+            super().__init__(
                 scheduler={"cls": scheduler_cls, "options": settings},
                 security=security,
                 **{name: own[name] for name in _FOR_BASE_CLASS if name in own},
             )
         except BaseException:
-            self.abandon_start()
             self._keys.remove()
             raise
 

@@ -11,8 +11,6 @@ from typing import Any
 from dask_rig.errors import OptionError
 from dask_rig.options.declarations import DECLARATIONS, Use, flags_of
 
-PACKED_FLAG = "--packed"
-
 
 def as_flags(written: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
     """The flags, and the options that are secret or that no flag would carry unchanged."""

@@ -89,10 +89,9 @@ class SSHCluster(GroupCluster):
             self._connector, working, lambda: {**common, "address": self.scheduler.address}
         )
         self.set_up_fleet(backend, timing, rig_options, None, ScalingTarget(groups=len(working)))
-        with self.starting():
-            super().__init__(  # type: ignore[no-untyped-call]
-                scheduler={"cls": RemoteScheduler, "options": first}, security=security, **own
-            )
+        super().__init__(
+            scheduler={"cls": RemoteScheduler, "options": first}, security=security, **own
+        )
 
     def after_close(self) -> None:
         super().after_close()

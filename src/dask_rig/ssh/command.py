@@ -6,7 +6,7 @@ import sys
 
 from dask_rig.ssh.hosts import Host
 
-# Left to itself, conda keeps the input and output, which are our tether.
+# Left to itself, conda keeps the input and output, over which we talk to the process.
 _CAPTURING_CONDA = re.compile(
     r"""\b(conda|CONDA_EXE}?)["']?\s+run\b(?!.*--(no-capture-output|live-stream))"""
 )

@@ -13,7 +13,7 @@ from distributed.comm.addressing import get_address_host_port, unparse_host_port
 from dask_rig.deploy.scheduler import LOOPBACK
 from dask_rig.errors import LaunchError
 from dask_rig.network.addresses import reach_scheduler
-from dask_rig.process import tether
+from dask_rig.process import ssh_session
 from dask_rig.ssh.connections import Connector
 from dask_rig.ssh.hosts import Host
 from dask_rig.ssh.session import Session
@@ -39,7 +39,7 @@ class RemoteScheduler(Session):
         self._answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     def _on_line(self, line: str) -> None:
-        _, is_answer, answer = line.partition(tether.ANSWER)
+        _, is_answer, answer = line.partition(ssh_session.ANSWER)
         if is_answer and not self._answer.done():
             self._answer.set_result(answer)
         else:

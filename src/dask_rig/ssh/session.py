@@ -12,7 +12,7 @@ from distributed.deploy.spec import ProcessInterface
 
 from dask_rig.background import Background
 from dask_rig.options.command_line import pack
-from dask_rig.process import tether
+from dask_rig.process import ssh_session
 from dask_rig.scaling.backend import tail
 from dask_rig.ssh.command import command_for
 from dask_rig.ssh.connections import Connector
@@ -23,7 +23,7 @@ _KEPT_LINES = 10_000
 
 
 class Session(ProcessInterface):
-    """Runs `dask_rig.cli.tethered` with these settings."""
+    """Runs `dask_rig.cli.ssh_host` with these settings."""
 
     def __init__(self, connector: Connector, host: Host, settings: Mapping[str, Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -38,7 +38,7 @@ class Session(ProcessInterface):
 
     async def start(self) -> None:
         self.connection = await self._connector.connect(self.host)
-        command, script = command_for(self.host, "dask_rig.cli.tethered")
+        command, script = command_for(self.host, "dask_rig.cli.ssh_host")
         settings = {"stderr": asyncssh.STDOUT, "errors": "replace", "request_pty": False}
         async with asyncio.timeout(_COMMAND_SECONDS):
             self._process = await self.connection.create_process(command, **settings)
@@ -51,7 +51,7 @@ class Session(ProcessInterface):
             self._process.stdin.write(script + pack(self._settings))
             while True:
                 self._process.stdin.write("\n")
-                await asyncio.sleep(tether.BEAT_SECONDS)
+                await asyncio.sleep(ssh_session.BEAT_SECONDS)
 
     async def _read_output(self) -> None:
         with contextlib.suppress(OSError, asyncssh.Error):
@@ -60,7 +60,7 @@ class Session(ProcessInterface):
             await self._process.wait_closed()
 
     def _on_line(self, line: str) -> None:
-        if not self._has_greeted and line.endswith(tether.GREETING):
+        if not self._has_greeted and line.endswith(ssh_session.GREETING):
             self._has_greeted = True
             return
         self._lines.append(line)

@@ -58,3 +58,18 @@ def test_what_the_queue_says_comes_first(start, node):
     # A site may let jobs share a GPU, by giving each the same mask.
     start(1, "has 2.", CUDA_VISIBLE_DEVICES="2")
     start(4, "other jobs leave 1 free")
+
+
+def test_a_run_in_the_users_own_job_keeps_to_the_gpus_that_grid_engine_names(
+    commands, tmp_path, node
+):
+    source = """
+        from distributed import Client
+        from dask_rig import here
+
+        with Client() as client:
+            print([slot.gpus[0].uuid for slot in client.run(here).values()])
+    """
+    env = os.environ | simulated_host(tmp_path, node) | {"SGE_ROOT": "/", "SGE_HGR_gpu": "2"}
+    done = commands.rig("run", commands.write("script.py", source), env=env)
+    assert done.stdout == f"{[uuid_on(node, 2)]}\n", done.stderr

@@ -13,7 +13,7 @@ from dask_rig.cli.command import RigCommand
 from dask_rig.cli.reporting import logger, plain_reports
 from dask_rig.launch import prestart
 from dask_rig.options.command_line import unpack
-from dask_rig.process import tether
+from dask_rig.process import ssh_session
 
 
 @click.command(cls=RigCommand)
@@ -29,7 +29,7 @@ def _run() -> None:
     import dask.config
 
     with plain_reports():
-        settings = unpack(tether.attach())
+        settings = unpack(ssh_session.attach())
     dask.config.update(dask.config.config, settings["config"])
     # Where hosts share a file system, tasks then find what the user's program finds.
     sys.path[:0] = filter(os.path.isdir, settings["path"])
