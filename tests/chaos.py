@@ -78,7 +78,7 @@ def checksum(values, table):
 
 
 def traffic(client, start):
-    """Futures, and their right answers. The workers are wishes, since any may be away."""
+    """Futures, and their right answers. The workers are only preferred, since any may be away."""
 
     def on(name, *call):
         return client.submit(*call, workers=[name], allow_other_workers=True, pure=False)
@@ -173,7 +173,7 @@ class Run:
         self.terminate(self.chance.randint(2, WORKERS), longest_gap=0.4)
 
     def full_disk(self):
-        """No file may grow, for the workers or for the launcher that parks their data."""
+        """No file may grow, for the workers or for the launcher that holds their data."""
         usual = resource.getrlimit(resource.RLIMIT_FSIZE)
         for process in (psutil.Process(), *(worker for _, _, worker in self.settle())):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -29,7 +29,7 @@ from dask_rig.network import addresses, keys
 from dask_rig.options import Options
 from dask_rig.options.signatures import shows_options
 from dask_rig.options.values import MAX_WORKERS
-from dask_rig.pipeline import shortages
+from dask_rig.pipeline import missing_resources
 from dask_rig.planning import Plan, Slot
 from dask_rig.planning.planner import another_like
 from dask_rig.planning.records import Name, counted
@@ -235,7 +235,7 @@ class LocalRigCluster(RigCluster):
             self._launcher.warm_up(self.slots or self._slots[:1])
 
     async def after_start(self) -> None:
-        await shortages.announce_slots(self.scheduler_comm, self._slots)
+        await missing_resources.announce_slots(self.scheduler_comm, self._slots)
 
     async def before_close(self) -> None:
         await self._launcher.close(reason="cluster-close")

@@ -19,6 +19,7 @@ class WorkerExit:
     code: int | None = None
     #: The tree's size, if that is why it was killed.
     over_limit: int | None = None
+    was_keeping_freed: bool = False
     uptime: float = 0.0
     was_busy: bool = False
     had_run_a_task: bool = False

@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import uuid
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import dask.config
@@ -198,6 +198,19 @@ class Launcher:
         self.send_event(EVENT_TOPIC, event)
 
     def send_event(self, topic: str, event: Mapping[str, Any]) -> None:
+        self._send(lambda scheduler: scheduler.log_event(topic=topic, msg=dict(event)))
+
+    def tell_all_workers(self, operation: str) -> None:
+        """The cluster's that are dask-rig's, on any host."""
+
+        async def broadcast(scheduler: Any) -> None:
+            workers = (await scheduler.identity(n_workers=-1))["workers"]
+            ours = [address for address, worker in workers.items() if "rig" in worker]
+            await scheduler.broadcast(msg={"op": operation}, workers=ours, on_error="ignore")
+
+        self._send(broadcast)
+
+    def _send(self, request: Callable[[Any], Awaitable[None]]) -> None:
         async def send(address: str) -> None:
             arguments = keys.connection_args(self.security, self.options)
             with contextlib.suppress(OSError):
@@ -205,7 +218,7 @@ class Launcher:
                     asyncio.timeout(_EVENT_SECONDS),
                     rpc(address, connection_args=arguments) as scheduler,
                 ):
-                    await scheduler.log_event(topic=topic, msg=dict(event))
+                    await request(scheduler)
 
         if self._scheduler_address is not None:
             self._events.start(send(self._scheduler_address))

@@ -284,10 +284,12 @@ class RigNanny(Nanny):
         if ended.over_limit:
             details = {"worker": self.worker_address, "rss": ended.over_limit}
             self._launcher.send_event("worker-restart-memory", details)
-            if self.slot.options.keep_freed_memory is None:
-                # A reused block is resident even where a task never touches it.
+            if ended.was_keeping_freed and self.slot.options.keep_freed_memory is None:
+                # A reused block is resident even where a task never touches it, so the task
+                # may fit on its next worker only with fresh pages.
                 options = dataclasses.replace(self.slot.options, keep_freed_memory=False)
                 self.slot = dataclasses.replace(self.slot, options=options)
+                self._launcher.tell_all_workers("rig_pause_keeping")
         is_lost = await asyncio.to_thread(any, map(vendors.is_lost, self.slot.gpus[:1]))
         delay, action, sequel = self._life.judge(
             ended, self.slot.gpus[0].label if is_lost else None

@@ -84,7 +84,10 @@ class WorkerProcess:
             if await _happens(self.ended, 0.8 * timeout):
                 return
             exiting = self._drain_timeout if exit_seconds is None else exit_seconds
-            if self._has_closed and await _happens(self.ended, exiting + EXIT_MARGIN_SECONDS):
+            # If it has ended already, it is its keeper that is stuck.
+            found = self._has_closed and self.pid and trees.stat(self.pid)
+            is_exiting = found and not found.is_dead
+            if is_exiting and await _happens(self.ended, exiting + EXIT_MARGIN_SECONDS):
                 return
         await self._kill_tree()
 
@@ -231,6 +234,7 @@ class WorkerProcess:
             start_error=start_error,
             code=code,
             over_limit=report.over_limit,
+            was_keeping_freed=page is not None and page.may_hold_freed,
             uptime=time.monotonic() - (self._running_since or time.monotonic()),
             was_busy=self._broken[1] if self._broken else is_busy,
             had_run_a_task=page is not None and page.has_run_a_task,

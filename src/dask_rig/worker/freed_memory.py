@@ -21,6 +21,7 @@ _BUSY_SECONDS, _IDLE_SECONDS = 0.05, 1.0
 # Work that the worker cannot see, such as `client.run`'s, may have freed some.
 _ANYWAY_SECONDS = 30.0
 _UNWATCHED_SECONDS = 0.3
+_PAUSE_SECONDS = 600.0
 # Of the memory limit: how far below Dask's first threshold keeping stops, and the largest block.
 _MARGIN, _LARGEST_BLOCK = 0.1, 1 / 8
 # A trim that gave back less than this is not repeated for so many times its duration.
@@ -39,7 +40,7 @@ class FreedMemory:
         self._timer = heap.TrimTimer()
         self._woken = asyncio.Event()
         self._is_keeping = False
-        self._next_trim = self._trimmed_at = 0.0
+        self._next_trim = self._trimmed_at = self._paused_until = 0.0
         self._overhead: int | None = None
         # Spilling, pausing and the dashboard all read this one method.
         self._measure = worker.monitor.get_process_memory
@@ -53,6 +54,12 @@ class FreedMemory:
         if not self._woken.is_set():
             self._woken.set()
             self._look()
+
+    def pause(self) -> None:
+        """A worker that kept memory was killed for its size, and its task may come here next."""
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
+        self._keep(False)
+        self._trim()
 
     @property
     def kept(self) -> int | None:
@@ -102,7 +109,7 @@ class FreedMemory:
     def _look(self) -> None:
         self._timer.put_off(_UNWATCHED_SECONDS)
         if self._memory_for_dask() < self._line - _MARGIN * self._limit:
-            self._keep(True)
+            self._keep(time.monotonic() >= self._paused_until)
 
     def _keep(self, wanted: bool) -> None:
         if wanted and not self._is_keeping:

@@ -48,6 +48,8 @@ def prepare_worker(
     if _keeps_freed(slot, options):
         with contextlib.suppress(OSError):  # It is not safe without its timer.
             freed = FreedMemory(worker, page)
+    is_optional = options.keep_freed_memory is None
+    worker.handlers["rig_pause_keeping"] = freed.pause if freed and is_optional else lambda: None
     rechunk_cupy_on_the_host(has_gpu=bool(slot.gpus))
     if options.shuffle_in_memory:
         keep_shards_in_memory(_ShardBudget(page, trims=freed is None))

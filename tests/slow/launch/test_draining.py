@@ -175,15 +175,17 @@ def test_a_spilled_value_is_read_though_the_disk_is_full():
         assert [client.submit(numpy.max, each).result(60) for each in held] == [0, 1, 2]
 
 
-def test_a_shuffle_sends_nothing_to_a_worker_that_is_leaving():
+def test_a_shuffle_sends_nothing_to_a_worker_that_is_leaving_or_lacks_its_resource():
     def leave(dask_worker):
         dask_worker.status = Status.closing_gracefully
 
-    with running(n_workers=2) as (_, client):
+    with running(workers=[{}, {}, {"resources": {"A": 1}}], nthreads=1) as (_, client):
         client.run(leave, workers=[workers(client)["cpu0"]["address"]])
         wait_until(lambda: workers(client)["cpu0"]["status"] == "closing_gracefully")
         grid = dask.array.arange(64, chunks=16).reshape(8, 8).rechunk((8, 2), method="p2p")
         assert client.compute(grid.sum()).result(30) == sum(range(64))
+        grid = dask.array.arange(72, chunks=18).reshape(8, 9).rechunk((8, 2), method="p2p")
+        assert client.compute(grid.max(), resources={"A": 1}).result(30) == 71
 
 
 @pytest.mark.parametrize("is_always", [False, True], ids=["once", "always"])
@@ -364,6 +366,25 @@ def test_a_holder_that_freezes_during_a_drain_is_asked_again():
         client.cancel(uses)
 
 
+def test_a_holder_that_answers_only_between_tasks_is_waited_for(commands, scheduler):
+    def hog(_):
+        for _ in range(20):
+            ctypes.PyDLL(None).usleep(1_200_000)
+            time.sleep(0.1)
+
+    leaving = host(commands, scheduler, "leaving", 1, "--drain-timeout", "60s")
+    host(commands, scheduler, "busy", 1)
+    scheduler.wait_for_workers(2, timeout=60)
+    leaving.wait_for("all workers have joined")
+    scheduler.amm.stop()
+    value = scheduler.scatter("model", workers=["leaving"])
+    use = scheduler.submit(hog, value, workers=["busy"])
+    wait_until(lambda: len(holders(scheduler, value)) == 2)
+    leaving.terminate()
+    assert leaving.wait(70) == 0 and "may be lost" not in leaving.output
+    assert not use.done() and holders(scheduler, value) == {"busy"}
+
+
 def test_a_worker_with_a_handover_stores_name_is_a_worker(commands, scheduler):
     host(commands, scheduler, "parked-cars", 1)
     scheduler.wait_for_workers(1, timeout=60)
@@ -394,12 +415,12 @@ def test_a_worker_that_has_left_is_dialled_only_briefly():
         assert "after 2 s" in client.run_on_scheduler(dial, gone)
 
 
-def test_data_is_parked_until_a_replacement_has_come(tmp_path):
+def test_a_handover_store_holds_data_until_a_replacement_has_come(tmp_path):
     gate = tmp_path / "closed"
     preload = f"import os, time\nwhile os.path.exists({str(gate)!r}): time.sleep(0.02)\n"
     values = {"text": "a", ("array", 0): numpy.arange(10**6), "nested": [b"", {"x": bytes(9)}]}
 
-    def park():
+    def drain_all():
         gate.touch()
         for pid in client.run(os.getpid).values():
             os.kill(pid, signal.SIGTERM)
@@ -407,20 +428,20 @@ def test_data_is_parked_until_a_replacement_has_come(tmp_path):
 
     with running(n_workers=2, preload=preload, local_directory=tmp_path) as (cluster, client):
         held = client.scatter(values)
-        park()
+        drain_all()
         numpy.testing.assert_equal(client.gather(held), values)
         assert client.run(os.getpid) == client.nthreads() == {}
         total = client.submit(numpy.sum, held["array", 0])
-        wish = client.submit(abs, -1, workers=["gone"], allow_other_workers=True)
-        wait_until(lambda: cluster.scheduler.tasks.get(wish.key) in cluster.scheduler.unrunnable)
+        loose = client.submit(abs, -1, workers=["gone"], allow_other_workers=True)
+        wait_until(lambda: cluster.scheduler.tasks.get(loose.key) in cluster.scheduler.unrunnable)
         gate.unlink()
-        assert wish.result(60) == 1
+        assert loose.result(60) == 1
         assert total.result(60) == values["array", 0].sum()
         wait_until(lambda: set(workers(client)) == {"cpu0", "cpu1"})
         numpy.testing.assert_equal(client.gather(held), values)
         assert not events(client, "data-lost")
 
-        park()
+        drain_all()
         client.restart(wait_for_workers=False)
         assert not workers(client)
         gate.unlink()

@@ -14,7 +14,7 @@ from support.processes import RIG, titled, wait_gone
 
 from dask_rig import LocalRigCluster, OptionError, RigWorker
 from dask_rig.launch import prestart
-from dask_rig.process.templates import Recipe, TemplatePool
+from dask_rig.process.templates import TemplatePool, TemplateSpec
 
 
 def dig():
@@ -82,7 +82,7 @@ def test_few_open_files_are_raised_or_refused(commands):
 def test_no_request_to_fork_is_dropped_while_the_template_is_busy():
     async def main():
         pool = TemplatePool(prestart.start_template, None, print)
-        template = pool.acquire("test", Recipe(frozenset(), (), imports=False))
+        template = pool.acquire("test", TemplateSpec(frozenset(), (), imports=False))
         await template.wait_ready()
         (process,) = titled("dask-rig template")
         # Each keeper takes one order, which is empty, and exits.

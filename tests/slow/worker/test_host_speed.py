@@ -98,7 +98,7 @@ def test_a_fork_does_not_hold_on_to_freed_memory(client):
     assert on(client, "cpu0", task) > 150 * MiB
 
 
-def test_a_task_that_fits_only_with_fresh_pages_runs_on_the_replacement():
+def test_a_task_that_fits_only_with_fresh_pages_runs_on_a_later_attempt():
     def task():
         pieces = [numpy.ones(40 * MiB, "u1") for _ in range(6)]
         del pieces[:-1]
@@ -107,8 +107,9 @@ def test_a_task_that_fits_only_with_fresh_pages_runs_on_the_replacement():
         time.sleep(1.5)
         return len(untouched) + int(used[-1])
 
-    with running(n_workers=1, memory_limit="640MiB") as (_, client):
-        assert client.submit(task).result(60) == 6
+    with running(n_workers=2, memory_limit="640MiB") as (_, client):
+        assert client.submit(task, workers=["cpu0"], allow_other_workers=True).result(60) == 6
+        assert on(client, "cpu1", left_by_a_temporary) < 8 * MiB
 
 
 def rechunked(mebibytes):
