@@ -118,10 +118,10 @@ def set_up_allocators(slot: Slot, options: Options) -> None:
         del os.environ["XLA_CLIENT_MEM_FRACTION"]  # JAX refuses both; the user's own stands.
     # CuPy and JAX are capped by variables, which the planner sets.
     if slot.sharers > 1 and "torch" not in on_rmm and options.create_cuda_context:
-        when_imported("torch", lambda: _cap_torch(1 / slot.sharers))
+        when_imported("torch", lambda: cap_torch(1 / slot.sharers))
 
 
-def _cap_torch(fraction: float) -> None:
+def cap_torch(fraction: float) -> None:
     import torch
 
     if (torch.version.cuda or torch.version.hip) and torch.cuda.is_available():
