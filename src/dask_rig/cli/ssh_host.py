@@ -36,7 +36,7 @@ def _run() -> None:
     with contextlib.suppress(OSError):
         os.chdir(settings["directory"])
     if "scheduler" in settings:
-        from dask_rig.deploy.tethered_scheduler import serve
+        from dask_rig.deploy.ssh_scheduler import serve
 
         with (
             _logging_from(logging.WARNING),

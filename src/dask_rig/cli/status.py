@@ -56,7 +56,7 @@ def main(
 
     ADDRESS is the scheduler's, or its scheduler file. Default: DASK_SCHEDULER_ADDRESS.
     """
-    from dask_rig.monitor.asking import statuses
+    from dask_rig.monitor.status_client import statuses
 
     async def follow(show: Callable[["Status"], None]) -> None:
         source = statuses(address, resolve(given_flags(flags)), timeout)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from dask_rig.monitor.figures import MOVES, TIERS, moved_by, stored_by
+from dask_rig.monitor.worker_metrics import MOVES, TIERS, moved_by, stored_by
 
 SAMPLE_SECONDS = 2.0
 KEPT_SECONDS = 600.0

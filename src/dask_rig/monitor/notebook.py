@@ -8,9 +8,9 @@ from typing import Any
 from distributed import Scheduler
 
 from dask_rig.monitor import pages, wording
-from dask_rig.monitor.asking import Asker
 from dask_rig.monitor.observer import status_in
 from dask_rig.monitor.status import Status, status_of
+from dask_rig.monitor.status_client import StatusClient
 
 _ASKING_SECONDS = 2.0
 _OLD_SECONDS = 10.0
@@ -20,7 +20,9 @@ class _Remote:
     """The last that was heard from a cluster's scheduler in another process."""
 
     def __init__(self, address: str, scheduler: Any) -> None:
-        self._asker = Asker(address, lambda op, **keywords: getattr(scheduler, op)(**keywords))
+        self._client = StatusClient(
+            address, lambda op, **keywords: getattr(scheduler, op)(**keywords)
+        )
         self.status: Status | None = None
         self._heard_at = 0.0
         self._is_answering = True
@@ -28,7 +30,7 @@ class _Remote:
     async def refresh(self) -> None:
         try:
             async with asyncio.timeout(_ASKING_SECONDS):
-                self.status = await self._asker.status()
+                self.status = await self._client.status()
         except (OSError, RuntimeError):
             self._is_answering = False
         else:

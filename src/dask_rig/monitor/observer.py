@@ -13,9 +13,9 @@ from dask_rig._upstream.worker_protocol import is_removal
 from dask_rig.launch.losses import EVENT_TOPIC
 from dask_rig.launch.roles import is_handover_store
 from dask_rig.monitor import wording
-from dask_rig.monitor.figures import SpillMeter
 from dask_rig.monitor.roster import Roster
 from dask_rig.monitor.status import ACTIVITIES_KEY, Status, silent_after, status_of
+from dask_rig.monitor.worker_metrics import SpillMeter
 
 
 class Observer(extension.Part):

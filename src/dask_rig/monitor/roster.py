@@ -12,7 +12,7 @@ from typing import Any, Self
 from dask_rig.launch.roles import is_handover_store
 from dask_rig.monitor import faults
 from dask_rig.monitor.faults import Fault, FaultLog
-from dask_rig.monitor.figures import Counts, Identity, counts_of
+from dask_rig.monitor.worker_metrics import Counts, Identity, counts_of
 
 # An adaptive cluster goes through names without end.
 _MOST_REMEMBERED = 10_000

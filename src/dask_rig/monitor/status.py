@@ -8,8 +8,8 @@ from typing import Any, TypedDict, cast
 
 from dask_rig.launch.roles import is_handover_store
 from dask_rig.monitor.faults import Fault
-from dask_rig.monitor.figures import MOVES, Counts, Identity, moved_by, stored_by
 from dask_rig.monitor.roster import Departed, Roster
+from dask_rig.monitor.worker_metrics import MOVES, Counts, Identity, moved_by, stored_by
 
 FORMAT_VERSION = 1
 #: Under this key, the scheduler's metadata has a list for each kind of activity.

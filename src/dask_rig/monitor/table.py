@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from dask.utils import format_bytes
 
-from dask_rig.monitor.figures import TIERS
 from dask_rig.monitor.status import (
     GpuStatus,
     HostStatus,
@@ -16,6 +15,7 @@ from dask_rig.monitor.status import (
     natural,
 )
 from dask_rig.monitor.wording import first_line, moment, out_of, span
+from dask_rig.monitor.worker_metrics import TIERS
 
 TEXT_COLUMNS = ("Worker", "GPU", "Notes")
 _COLUMNS = (

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from dask.utils import format_bytes, format_time
 
-from dask_rig.monitor.figures import TIERS
 from dask_rig.monitor.status import Status
+from dask_rig.monitor.worker_metrics import TIERS
 from dask_rig.planning.records import counted
 
 _MOST_ACTIVITIES_OF_A_KIND = 10

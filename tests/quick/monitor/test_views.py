@@ -8,11 +8,11 @@ from dask_rig import plan
 from dask_rig.deploy.scheduler import with_http_prefix
 from dask_rig.machine.description import load_machine
 from dask_rig.monitor import pages, prometheus, terminal
-from dask_rig.monitor.figures import SpillMeter, moved_by
 from dask_rig.monitor.history import History
 from dask_rig.monitor.plots import plots_of
 from dask_rig.monitor.roster import Roster
 from dask_rig.monitor.status import status_of
+from dask_rig.monitor.worker_metrics import SpillMeter, moved_by
 
 
 def status_with(*workers, now=100, **more):

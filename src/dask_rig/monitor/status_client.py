@@ -23,7 +23,7 @@ from dask_rig.options import Options
 _CLOCK_TOPIC = "dask-rig-clock"
 
 
-class Asker:
+class StatusClient:
     """A scheduler with this version's monitor has the status ready. Any other has most of it."""
 
     def __init__(self, address: str, request: Callable[..., Awaitable[Any]]) -> None:
@@ -81,11 +81,11 @@ async def statuses(
                 "address, not a worker's"
             ) from error
 
-    asker = Asker(address, request)
+    client = StatusClient(address, request)
     try:
         await request("identity", n_workers=0)  # A worker refuses this, and ignores the rest.
         while True:
-            yield await asker.status()
+            yield await client.status()
     finally:
         with contextlib.suppress(OSError):
             async with asyncio.timeout(timeout):

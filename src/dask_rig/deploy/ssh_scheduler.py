@@ -9,7 +9,7 @@ from typing import Any
 from distributed.utils import get_ip
 
 from dask_rig.deploy import scheduler as schedulers
-from dask_rig.process import tether
+from dask_rig.process import ssh_session
 
 
 async def serve(given: Mapping[str, Any], peers: Sequence[str]) -> None:
@@ -27,7 +27,7 @@ async def serve(given: Mapping[str, Any], peers: Sequence[str]) -> None:
         "is_on_ssh_address": not scheduler.contact_address and scheduler.ip == ssh_address,
         "private_dashboard": is_private and scheduler.http_server.port,
     }
-    print(f"{tether.ANSWER}{json.dumps(answer)}", flush=True)
+    print(f"{ssh_session.ANSWER}{json.dumps(answer)}", flush=True)
     try:
         await scheduler.finished()
     finally:
