@@ -37,7 +37,7 @@ def share_reorderings(frames: Sequence[Any], persist: Callable[[Any], Any]) -> l
         frame, is_root = new_collection(expr), any(root._name == expr._name for root in roots)
         if expr.ndim == 2 and not is_root and all(isinstance(p, Projection) for p in own):
             frame = frame[[name for name in expr.columns if any(name in p.columns for p in own)]]
-        return persist(frame).expr
+        return persist(_planned(frame)).expr
 
     def rebuild(expr: Any) -> Any:
         if not isinstance(expr, Expr):
@@ -49,7 +49,12 @@ def share_reorderings(frames: Sequence[Any], persist: Callable[[Any], Any]) -> l
             rebuilt[expr._name] = expr if is_same else type(expr)(*map(rebuild, expr.operands))
         return rebuilt[expr._name]
 
-    return [new_collection(rebuild(root)) for root in roots]
+    return [_planned(new_collection(rebuild(root))) for root in roots]
+
+
+def _planned(frame: Any) -> Any:
+    """`Client.persist` asks for divisions, and computing a sort's then can deadlock Python 3.11."""
+    return frame.optimize(fuse=False) if order_token(frame) else frame
 
 
 def order_token(collection: Any) -> str | None:

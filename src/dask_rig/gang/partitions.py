@@ -45,12 +45,12 @@ def start_computing(client: Client, data: Any, ranks: int | None) -> Data:
     lazy = {n: each for n, each in enumerate(collections) if n not in futures}
     frames = {n: each for n, each in lazy.items() if hasattr(each, "expr")}
     others = {n: each for n, each in lazy.items() if n not in frames}
-    if len(frames) > 1:
+    if frames:
         aligned = row_order.share_reorderings(list(frames.values()), client.persist)
         frames = dict(zip(frames, aligned, strict=True))
     # Together, so that what they share is computed once. Dask cannot mix these two kinds.
     for kind in (frames, others):
-        futures.update(zip(kind, _persist(client, list(kind.values())), strict=True))
+        futures.update(zip(kind, _persist(client, list(kind.values()), ranks), strict=True))
     return Data(layout, [futures[number] for number in range(len(collections))], orders)
 
 
@@ -78,7 +78,7 @@ def _is_futures(part: Any) -> bool:
 
 
 def _split_by_rows(collection: Any, ranks: int | None) -> Any:
-    """Into a partition for each rank at least, or every rank would fetch the same large one."""
+    """An array gets whole rows in each block, and a block for each rank at least."""
     if getattr(collection, "ndim", None) == 0:
         raise OptionError("a scalar has no rows to split; compute it, and pass it as an argument")
     if hasattr(collection, "rechunk"):
@@ -87,8 +87,7 @@ def _split_by_rows(collection: Any, ranks: int | None) -> Any:
             chunks[0] = collection.shape[0] // ranks
         return collection.rechunk(chunks)
     if hasattr(collection, "repartition"):
-        is_coarse = ranks and collection.npartitions < ranks
-        return collection.repartition(npartitions=ranks) if is_coarse else collection
+        return collection
     raise OptionError(
         "data must be a Dask array, dataframe or bag, an xarray object, a list of futures, or a "
         f"tuple or dict of those, not {type(collection).__name__}; pass small values as arguments "
@@ -96,8 +95,17 @@ def _split_by_rows(collection: Any, ranks: int | None) -> Any:
     )
 
 
-def _persist(client: Client, collections: Sequence[Any]) -> list[list[Any]]:
-    persisted = client.persist(list(collections)) if collections else ()
+def _persist(
+    client: Client, collections: Sequence[Any], ranks: int | None = None
+) -> list[list[Any]]:
+    """A dataframe or bag gets a partition for each rank, or all would fetch the same large one."""
+
+    def fine_enough(each: Any) -> Any:
+        # Not before it is persisted: asking a sorted dataframe for this can deadlock Python 3.11.
+        is_coarse = ranks and hasattr(each, "repartition") and each.npartitions < ranks
+        return client.persist(each.repartition(npartitions=ranks)) if is_coarse else each
+
+    persisted = map(fine_enough, client.persist(list(collections)) if collections else ())
     return [sorted(futures_of(each), key=lambda future: future.key[1:]) for each in persisted]
 
 

@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -22,6 +23,26 @@ HURRIED_SECONDS = 1.0
 # The thread that cuts an exit off may want to run them too.
 _exit_handlers = threading.Lock()
 _finished = threading.Event()
+_task_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+
+
+def mark_task_thread() -> None:
+    """Make threads that this one starts ordinary threads, unless they ask to be daemons.
+
+    Dask runs tasks in daemon threads. A new thread inherits that, and would be dropped at exit.
+    This thread is still not waited for, since Python decided that when it started.
+    """
+    if (thread := threading.current_thread()).daemon:
+        _task_threads.add(thread)
+        vars(thread)["_daemonic"] = False
+
+
+def _unmark_in_fork() -> None:
+    if (thread := threading.current_thread()) in _task_threads:
+        vars(thread)["_daemonic"] = True
+
+
+os.register_at_fork(after_in_child=_unmark_in_fork)
 
 
 def finish(close_files: bool = True) -> None:
@@ -56,7 +77,9 @@ def unfinished() -> str:
     """What `finish` is waiting for, in words."""
     # An executor's threads are waited for even if they are daemons.
     pools = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
-    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+    others = [
+        t for t in threading.enumerate() if t not in (threading.main_thread(), *_task_threads)
+    ]
     names = [f"thread {thread.name!r}" for thread in others if not thread.daemon or thread in pools]
     if multiprocessing := sys.modules.get("multiprocessing"):
         children = multiprocessing.active_children()

@@ -252,7 +252,9 @@ def _check_preload_arguments(worker: Worker, argv: Any) -> None:
     setups = [(getattr(p.module, "dask_setup", None), p.argv) for p in worker.preloads]
     commands = [(setup, own) for setup, own in setups if isinstance(setup, click.Command)]
     if argv and not commands:
-        raise OptionError(f"neither dask-rig nor a preload takes the arguments {list(argv)}")
+        # Without the values, which may be secrets.
+        flags = [word.partition("=")[0] for word in argv if word.startswith("-")]
+        raise OptionError(f"neither dask-rig nor a preload takes the arguments {flags or 'given'}")
     for command, own in commands:
         command.make_context("dask_setup", list(own), allow_extra_args=False)
 

@@ -109,7 +109,7 @@ def joined(frame, **how):
 
 @pytest.mark.parametrize(
     "reorder",
-    [joined, lambda df: df.sort_values("key"), lambda df: df.drop_duplicates("y").assign(z=1)],
+    [joined, lambda df: df.set_index("key"), lambda df: df.drop_duplicates("y").assign(z=1)],
 )
 def test_features_and_labels_of_a_reordered_dataframe_line_up(client, wide, reorder):
     frame = reorder(wide)

@@ -25,7 +25,8 @@ def leave_work(folder):
         (folder / "child").write_text("whole")
 
     multiprocessing.Process(target=save_in_child).start()
-    threading.Thread(target=save, args=["thread"], daemon=False).start()
+    threading.Thread(target=save, args=["thread"]).start()
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
     concurrent.futures.ThreadPoolExecutor(1).submit(
         lambda: (wait_until(has_closed, 60), time.sleep(0.2), (folder / "pool").write_text("whole"))
     )
@@ -67,7 +68,9 @@ def test_work_that_never_ends_is_cut_off_with_an_error_and_the_rest_is_done(tmp_
 
     with running(n_workers=1, drain_timeout=1) as (_, client):
         on(client, "cpu0", leave_stuck)
+        abandoned = client.submit(time.sleep, 600)
+        wait_until(lambda: any(client.call_stack().values()) and not abandoned.done(), 30)
         client.restart_workers(["cpu0"])
         wait_until(lambda: events(client, "worker-exit-cut-off"), 30)
-        assert "thread 'saver'" in events(client, "worker-exit-cut-off")[0]["message"]
+        assert "for thread 'saver', so" in events(client, "worker-exit-cut-off")[0]["message"]
     assert (tmp_path / "handler").read_text() == "ran"
