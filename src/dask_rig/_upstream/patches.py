@@ -297,6 +297,17 @@ HIDE_HANDOVER_STORES = Patch(
         Uses(f"{_SCHEDULER}.restart", "restart_workers"),
     ),
 )
+PROMPT_RESTART = Patch(
+    "scheduler",
+    "`Scheduler.restart_workers`",
+    "`client.restart` returns as soon as the workers are back. Dask looks for them every 0.2 s, "
+    "which is about as long as they take to start.",
+    "speed",
+    (
+        Uses(f"{_SCHEDULER}.restart", "restart_workers"),
+        Has(f"{_SCHEDULER}.restart_workers", "workers timeout wait_for_workers on_error"),
+    ),
+)
 CONFIRM_RETIREMENT = Patch(
     "scheduler",
     "The handler `retire_workers`",

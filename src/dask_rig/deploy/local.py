@@ -110,7 +110,7 @@ class LocalRigCluster(RigCluster):
         self._wanted_back: dict[Name, str | None] = {}
         specs = {slot.name: _spec(slot) for slot in self._slots}
         try:
-            super().__init__(  # type: ignore[no-untyped-call]
+            super().__init__(
                 name=name,
                 scheduler={"cls": make_scheduler, "options": scheduler},
                 workers=dict(list(specs.items())[: len(self.rig_plan)]),

@@ -25,6 +25,7 @@ from dask_rig.worker.messages import DRAINING_PART
 logger = logging.getLogger("dask_rig")
 
 _PROXY_SECONDS, _CONNECT_SECONDS, _CONFIRMING_SECONDS = 1.0, 2.0, 25.0
+_POLL_SECONDS = 0.01
 
 
 async def install_from_launcher(
@@ -62,6 +63,7 @@ class Draining(extension.Part):
         self._folder: str | None = None
         self._proxied: set[asyncio.Future[Any]] = set()
         self._last_departure = time()
+        patches.apply(patches.PROMPT_RESTART, scheduler, restart_workers=self._returning_promptly)
         self._hide_stores()
         handlers = scheduler.handlers
         patches.apply(patches.AWAIT_PROXIED_REQUESTS, handlers, proxy=self._noting_requests)
@@ -126,6 +128,27 @@ class Draining(extension.Part):
             return await usual(**asked)
 
         return retire_workers
+
+    def _returning_promptly(self, usual: Any) -> Any:
+        async def restart_workers(
+            workers: Any = None, timeout: float = 30, wait_for_workers: bool = True, **rest: Any
+        ) -> Any:
+            present = self.scheduler.workers
+            wanted, deadline = len(present), time() + timeout
+            is_ours = wait_for_workers and rest.get("on_error", "raise") == "raise"
+            leave_to_dask = wait_for_workers and not is_ours
+            outcome = await usual(workers, timeout=timeout, wait_for_workers=leave_to_dask, **rest)
+            while is_ours and len(present) < wanted:
+                if time() > deadline:
+                    raise TimeoutError(
+                        f"{wanted - len(present)} of {wanted} workers have not returned {timeout} "
+                        "s after a restart, and one without a nanny never does; give a longer "
+                        "timeout, or wait_for_workers=False"
+                    )
+                await asyncio.sleep(_POLL_SECONDS)
+            return outcome
+
+        return restart_workers
 
     def _movable_tasks(self, worker: str) -> list[str]:
         """One that is bound to this worker's address would wait for ever, if sent back."""
