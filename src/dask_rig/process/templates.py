@@ -37,9 +37,6 @@ class TemplateSpec:
     plugins: tuple[Hashable, ...] = ()
 
 
-Recipe = TemplateSpec
-
-
 class Template:
     def __init__(self, spec: TemplateSpec, pid_file: str | None, pool: "TemplatePool") -> None:
         self._started = pool.start(spec.read_once, spec.imports)
