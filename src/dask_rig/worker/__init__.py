@@ -1,1 +1,1 @@
-"""What happens inside a worker. `life` has the order of events."""
+"""What happens inside a worker. `runner` has the order of events."""

@@ -9,9 +9,9 @@ from dask_rig.worker.messages import Setup
 
 
 def main(setup: Setup, launcher: Channel, page: SharedPage) -> int:
-    from dask_rig.worker import life
+    from dask_rig.worker import runner
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # In a pipe or a job's log, what a task printed would be lost with a killed worker.
         sys.stdout.reconfigure(line_buffering=True)
-    return life.main(setup, launcher, page)
+    return runner.main(setup, launcher, page)

@@ -21,7 +21,7 @@ def warm_up() -> None:
 
     from dask_rig.machine.description import gpu_from
     from dask_rig.options import Options
-    from dask_rig.worker import entry, life  # noqa: F401
+    from dask_rig.worker import entry, runner  # noqa: F401
 
     # The rest fills caches: of package metadata, of compiled patterns, and of checks.
     get_versions()

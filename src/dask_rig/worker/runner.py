@@ -1,4 +1,4 @@
-"""A worker's life, once its process has taken on the launcher's environment.
+"""Runs a worker, once its process has taken on the launcher's environment.
 
 In order: read the launcher's Dask config, set up the device, and only
 then unpickle the worker's class and arguments. So user code never runs before the worker's
