@@ -10,6 +10,7 @@ import inspect
 import logging
 import pkgutil
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from types import CodeType, ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -67,6 +68,8 @@ class Patch(NamedTuple):
     checks: tuple[Has | Uses, ...]
     #: Such as "dask/distributed#1".
     issue: str | None = None
+    #: Optional packages, without which its target cannot be imported, and is not used.
+    needs: tuple[str, ...] = ()
 
 
 def apply(patch: Patch, owner: Any = None, /, **wrappers: Callable[[Any], Any]) -> bool:
@@ -107,7 +110,7 @@ def raise_earlier_error() -> None:
 @functools.cache  # Once it is applied, a check would see the replacement.
 def failure_of(patch: Patch) -> str | None:
     """Why it cannot be applied to the installed libraries, if it cannot."""
-    for check in patch.checks:
+    for check in patch.checks if all(map(find_spec, patch.needs)) else ():
         try:
             if failure := check.failure():
                 return failure
@@ -145,6 +148,7 @@ _SHUFFLE = "distributed.shuffle._core:ShuffleRun"
 _RECHUNK = "distributed.shuffle._rechunk"
 _SHUFFLE_PLUGIN = "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin"
 _MONITOR = "distributed.system_monitor:SystemMonitor"
+_FRAMES = "dask.dataframe.dask_expr"
 _NVML = "distributed.diagnostics.nvml"
 _TCP = "distributed.comm.tcp:TCP"
 _CLOUDPICKLE = "cloudpickle.cloudpickle"
@@ -251,6 +255,21 @@ SCRIPT_LOOK_UP = Patch(
         Uses(f"{_SCHEDULER}.subscribe_topic", "_broker"),
         Uses("distributed.broker:Broker._send_to_subscribers", "_topics subscribers event topic"),
     ),
+)
+ROW_ORDER = Patch(
+    "your program",
+    "The names of the functions that shuffle and join dataframes, which are only read",
+    "A gang's `data=` is refused if its parts come from different plans of a shuffle, since their "
+    "rows would not match.",
+    "correctness",
+    (
+        Uses(f"{_FRAMES}._shuffle:P2PShuffle._layer", "_shuffle_transfer"),
+        Uses(f"{_FRAMES}._shuffle:TaskShuffle._layer", "_shuffle_group"),
+        Uses(f"{_FRAMES}._shuffle:DiskShuffle._layer", "_shuffle_group"),
+        Uses(f"{_FRAMES}._merge:HashJoinP2P._layer", "create_assign_index_merge_transfer"),
+        Uses(f"{_FRAMES}._merge:BroadcastJoin._layer", "_concat_wrapper"),
+    ),
+    needs=("pandas", "pyarrow"),
 )
 SPEC_SIGTERM = Patch(
     "your program",

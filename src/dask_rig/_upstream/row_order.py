@@ -6,11 +6,14 @@ So two selections from one shuffle, sort or join may have their rows in differen
 
 # mypy: disable-error-code="no-untyped-call"
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dask.tokenize import tokenize
+
+from dask_rig._upstream import patches
 
 # What tasks call in P2P shuffles and joins, in other shuffles, and in broadcast joins.
 _REORDERERS = {
@@ -65,6 +68,8 @@ def order_token(collection: Any) -> str | None:
     """
     if hasattr(collection, "expr"):
         return "dataframe" if any(True for _ in _reorderings(collection.expr)) else None
+    if "dask.dataframe" in sys.modules:
+        patches.apply(patches.ROW_ORDER)
     layers = getattr(collection.__dask_graph__(), "layers", {}).values()
     names = {
         str(key[0] if isinstance(key, tuple) else key)
