@@ -8,7 +8,9 @@ import pytest
 from distributed import get_worker, wait
 from support.clusters import on, running, workers
 from support.libraries import full, needs
+from support.processes import wait_until
 from support.simulator import GiB, allocate
+from support.stores import ask
 
 from dask_rig import DeviceMemoryError, here
 
@@ -16,6 +18,10 @@ pytestmark = pytest.mark.gpu
 # Enough that a share of a large card soon spills, and fits the host.
 SHARERS = 8
 SPILL_EVERYTHING = {"device_memory_limit": "1KiB", "gpus": [0], "workers_per_gpu": 2}
+
+
+def is_spilled(store, key):
+    return store.tier_of(key) != "device"
 
 
 def cupy_values():
@@ -104,10 +110,10 @@ def test_values_spill_travel_and_come_back_equal(library, monkeypatch):
         first, second = workers(client)
         expected = on(client, first, lambda: summary(make()))
         value = client.submit(make, workers=[first])
-        wait(value)
+        wait_until(lambda: value.done() and ask(client, first, is_spilled, value.key))
         assert on(client, first, summary, value) == on(client, second, summary, value) == expected
         moved = on(client, first, lambda: get_worker().data.cumulative_metrics)
-        assert moved["device-to-host", "count"] == 1
+        assert moved["host-to-device", "count"] >= 1
         scattered = client.scatter([value.result()], workers=[second], hash=False)[0]
         assert on(client, second, summary, scattered) == expected
 

@@ -53,6 +53,7 @@ class Evictor:
         #: Totals by activity and unit, as Dask's Prometheus route wants them.
         self.traffic: defaultdict[tuple[str, str], float] = defaultdict(float)
         self._log_moves = log_moves
+        self._evicted_from_device = 0
         # One eviction from a tier at a time. Neither is taken while holding the accounts' lock.
         self._leaving_device = threading.Lock()
         self._leaving_host = threading.Lock()
@@ -102,21 +103,25 @@ class Evictor:
 
     def evictions_for(self, incoming: int) -> Callable[[], None]:
         """The evictions that it would take now, to run while some of it is being loaded."""
-        excess = self._excess(incoming)
+        # Whichever thread makes them, so that none is made twice.
+        enough = self._evicted_from_device + self._excess(incoming)
+
+        def is_short() -> bool:
+            return self._evicted_from_device < enough
 
         def make_way() -> None:
-            left = excess
-            while left > 0 and (first := self.accounting.first_in(self.accounting.device_queue)):
-                if not self.evict_from_device():
-                    return
-                left -= first.size
+            while is_short() and self.evict_from_device(is_short):
                 self._settle_host(0)
 
         return make_way
 
     def _settle_host(self, incoming: int) -> None:
         on_host = incoming if self.limits.unified else 0
-        while self.accounting.host + on_host > self.limits.host and self.evict_from_host():
+
+        def is_over() -> bool:
+            return self.accounting.host + on_host > self.limits.host
+
+        while is_over() and self.evict_from_host(is_over):
             pass
 
     def _shed(self, incoming: int) -> bool:
@@ -125,7 +130,11 @@ class Evictor:
             release_caches()
             self.measure_device()
         evicted_any = False
-        while self._excess(incoming) > 0 and self.evict_from_device():
+
+        def is_over() -> bool:
+            return self._excess(incoming) > 0
+
+        while is_over() and self.evict_from_device(is_over):
             evicted_any = True
             # At once, so that the host never takes in more than one value too many.
             self._settle_host(incoming)
@@ -194,14 +203,17 @@ class Evictor:
         finally:
             self._this_thread.is_evicting = was
 
-    def evict_from_device(self) -> bool:
-        """Whether there was a value to deal with, so that it is worth calling again."""
-        with self._leaving_device, self._evicting():
-            return self._evict("device")
+    def evict_from_device(self, is_needed: Callable[[], bool] = lambda: True) -> bool:
+        """Whether there was a value to deal with, so that it is worth calling again.
 
-    def evict_from_host(self) -> bool:
+        `is_needed` is asked once any other thread's eviction has ended.
+        """
+        with self._leaving_device, self._evicting():
+            return is_needed() and self._evict("device")
+
+    def evict_from_host(self, is_needed: Callable[[], bool] = lambda: True) -> bool:
         with self._leaving_host, self._evicting():
-            return self._evict("disk")
+            return is_needed() and self._evict("disk")
 
     def _evict(self, tier: str) -> bool:
         accounting = self.accounting
@@ -229,6 +241,7 @@ class Evictor:
         with accounting.editing(entry):
             if is_current := not (entry.is_dropped or entry.pins) and entry.version == version:
                 entry.become(form)
+                self._evicted_from_device += live.device if live else 0
                 entry.lazy_items = items
                 if live and (is_shared or is_exposed):
                     is_whole = is_exposed and is_referred_to and not live.has_shared_parts

@@ -118,6 +118,7 @@ class Execution:
             event, run = await self._attempt(
                 key, execute, inputs, lazy_items, self._options.retry_on_oom
             )
+            self._prefetcher.end()
             if not run.has_ended:  # A coroutine, which ran on the event loop.
                 activity.note_new_work()
         if upstream.is_success(event):

@@ -29,6 +29,11 @@ class Prefetcher:
         self._background = Background("loading the next task's inputs")
         self._spiller = ThreadPoolExecutor(1, "dask-rig-spill-ahead")
         self._job: asyncio.Task[None] | None = None
+        self._is_task_running = False
+
+    def end(self) -> None:
+        """Its result is about to be stored, and must not be counted as expected too."""
+        self._is_task_running = False
 
     async def begin(self, inputs: Collection[Any], expected: int, reloaded: int) -> None:
         """Just before a task starts, with its inputs on the device.
@@ -50,7 +55,10 @@ class Prefetcher:
         def release_task() -> None:
             loop.call_soon_threadsafe(reserved.set)
 
-        work = self._endpoint.off_loop(self._prepare, upcoming, expected, need, release_task)
+        self._is_task_running, make_way = True, tiers.evictions_for(expected + need)
+        work = self._endpoint.off_loop(
+            self._prepare, upcoming, expected, need, make_way, release_task
+        )
         self._job = self._background.start(work)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_RESERVING_SECONDS if has_spilled else 0):
@@ -69,7 +77,12 @@ class Prefetcher:
         return upcoming
 
     def _prepare(
-        self, upcoming: list[_Upcoming], expected: int, need: int, release_task: Callable[[], None]
+        self,
+        upcoming: list[_Upcoming],
+        expected: int,
+        need: int,
+        make_way: Callable[[], None],
+        release_task: Callable[[], None],
     ) -> None:
         """What goes wrong here is met again, and reported, when that task's own turn comes."""
         tiers, keys = self._store.tiers, [key for task in upcoming for key in task.inputs]
@@ -84,13 +97,15 @@ class Prefetcher:
             finally:
                 release_task()
             # The link carries both directions at once.
-            spilling = self._spiller.submit(tiers.evictions_for(expected + need))
+            spilling = self._spiller.submit(make_way)
             while reservations:
                 entry, buffers = reservations.pop()
                 tiers.load_into(entry, buffers, allocated)
                 need -= sum(buffer.size for buffer in buffers)
                 del buffers
             spilling.result()
+            if not self._is_task_running:
+                return
             tiers.settle(incoming=expected + max(0, need))
             for entry in first:
                 if entry.footprint is None and tiers.has_room_for(expected + entry.size):

@@ -12,6 +12,7 @@ from distributed import Worker
 from dask_rig._upstream import distributed as upstream
 from dask_rig._upstream import patches
 from dask_rig._upstream.distributed import DaskThreadPoolExecutor
+from dask_rig.process import shutdown
 from dask_rig.process.shared_page import SharedPage
 from dask_rig.store.synchronization import activity
 from dask_rig.worker.context_guard import ContextGuard
@@ -67,6 +68,7 @@ class TaskGuard:
 
     def _call(self, key: Any, watcher: Observer | None, call: Callable[[], Any]) -> Any:
         """`key` is None for an actor's method."""
+        shutdown.mark_task_thread()
         with self._lock:
             self._page.running_tasks += 1
         is_fatal = False
