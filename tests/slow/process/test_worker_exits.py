@@ -25,7 +25,9 @@ def leave_work(folder):
         (folder / "child").write_text("whole")
 
     multiprocessing.Process(target=save_in_child).start()
-    threading.Thread(target=save, args=["thread"]).start()
+    thread = threading.Thread(target=save, args=["thread"])
+    assert not thread.daemon, "it should not inherit that from Dask's thread"
+    thread.start()
     threading.Thread(target=threading.Event().wait, daemon=True).start()
     concurrent.futures.ThreadPoolExecutor(1).submit(
         lambda: (wait_until(has_closed, 60), time.sleep(0.2), (folder / "pool").write_text("whole"))
