@@ -44,7 +44,7 @@ class _Finder:
         finally:
             self._asking_others.now = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader)
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec
 
 

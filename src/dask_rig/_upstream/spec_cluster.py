@@ -20,7 +20,7 @@ class HookedCluster(Cluster):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         patches.raise_earlier_error()
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def before_start(self) -> None:
         """Called on the cluster's loop before the scheduler is made."""
