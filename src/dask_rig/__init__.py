@@ -21,16 +21,24 @@ if TYPE_CHECKING:
         OptionError,
         RigError,
         RigWarning,
+        StepCrashError,
+        StepTimeoutError,
+        TooManyBadRowsError,
+        WriteError,
     )
     from dask_rig.machine import Gpu, Machine, probe
     from dask_rig.options import Options
+    from dask_rig.pipeline.bad_rows import BadRow
     from dask_rig.pipeline.mapping import map_batches
     from dask_rig.planning import Plan, Slot, plan
     from dask_rig.worker.current import here
+    from dask_rig.writing.api import write
+    from dask_rig.writing.report import WriteReport, bad_rows, read_report
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BadRow",
     "CUDAWorker",
     "DeviceMemoryError",
     "Gpu",
@@ -46,11 +54,19 @@ __all__ = [
     "RigWarning",
     "RigWorker",
     "Slot",
+    "StepCrashError",
+    "StepTimeoutError",
+    "TooManyBadRowsError",
+    "WriteError",
+    "WriteReport",
+    "bad_rows",
     "gang",
     "here",
     "map_batches",
     "plan",
     "probe",
+    "read_report",
+    "write",
 ]
 
 _NAMES_BY_MODULE = {
@@ -64,12 +80,19 @@ _NAMES_BY_MODULE = {
         "OptionError",
         "RigError",
         "RigWarning",
+        "StepCrashError",
+        "StepTimeoutError",
+        "TooManyBadRowsError",
+        "WriteError",
     ),
     "machine": ("Gpu", "Machine", "probe"),
     "options": ("Options",),
+    "pipeline.bad_rows": ("BadRow",),
     "pipeline.mapping": ("map_batches",),
     "planning": ("Plan", "Slot", "plan"),
     "worker.current": ("here",),
+    "writing.api": ("write",),
+    "writing.report": ("WriteReport", "bad_rows", "read_report"),
 }
 
 

@@ -43,6 +43,25 @@ class LostValueError(RigError):
     """A stored result can no longer be read."""
 
 
+class StepCrashError(RigError, RuntimeError):
+    """A call of a step ended its process, or broke its CUDA context."""
+
+    #: By SIGKILL, which may have had nothing to do with the call.
+    was_killed = False
+
+
+class StepTimeoutError(RigError, TimeoutError):
+    """A call of a step did not return within its `timeout`."""
+
+
+class TooManyBadRowsError(RigError, RuntimeError):
+    """A step failed on more rows than its `max_bad_rows` allows."""
+
+
+class WriteError(RigError, RuntimeError):
+    """`write` cannot use a folder, or cannot continue what is in it."""
+
+
 class GangError(RigError, RuntimeError):
     """A gang could not start, or one of its ranks failed."""
 

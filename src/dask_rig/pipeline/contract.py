@@ -24,8 +24,7 @@ Step = Callable[[Any], Any]
 class BatchFormat(ABC):
     """Made in the client from `meta`, and used in the worker."""
 
-    def apply(self, step: Step, partition: Any, start: int, stop: int) -> Any:
-        rows = self.slice(partition, start, stop)
+    def apply(self, step: Step, rows: Any) -> Any:
         return self.conform(step(self.copy(rows)), rows)
 
     def count(self, partition: Any) -> int:
@@ -37,13 +36,34 @@ class BatchFormat(ABC):
     def copy(self, rows: Any) -> Any:
         return copy_of(rows)
 
+    def describe(self, row: Any) -> tuple[Any, Any]:
+        """The label and the values of a slice of one row."""
+        return None, row[0]
+
+    def fill(self, row: Any) -> Any:
+        """The result for a bad row, or None if it is left out."""
+        return None
+
     @abstractmethod
     def conform(self, result: Any, rows: Any) -> Any:
         """A copy of what the step returned for these rows, as `meta` promised it."""
 
     @abstractmethod
     def concat(self, results: list[Any], partition: Any) -> Any:
-        """The output partition. An empty input partition has no results."""
+        """The output partition. `partition` has just the rows that gave these results."""
+
+
+def check_fill_value(given: Any, max_bad_rows: float, keeps_rows: bool) -> None:
+    if keeps_rows and max_bad_rows and given is None:
+        raise OptionError(
+            "an array cannot leave a bad row out, so max_bad_rows needs a value to put in its "
+            "place; give fill_value, as in fill_value=np.nan"
+        )
+    if given is not None and not (keeps_rows and max_bad_rows):
+        raise OptionError(
+            "fill_value stands in for the bad rows of an array or an xarray object; give "
+            "max_bad_rows with those, and no fill_value with a dataframe or a bag"
+        )
 
 
 def needs_meta(example: str) -> OptionError:

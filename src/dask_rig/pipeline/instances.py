@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import threading
 import weakref
 from collections.abc import Coroutine, Iterator
@@ -13,14 +12,16 @@ from distributed import Reschedule, Status, Worker
 
 from dask_rig.background import Background
 from dask_rig.machine import cuda_driver
-from dask_rig.pipeline.contract import Step
-from dask_rig.pipeline.factory import StepFactory
+from dask_rig.pipeline.factory import Instance, LocalInstance, StepFactory
+from dask_rig.pipeline.gpu_memory import give_back_memory
 from dask_rig.pipeline.placement import StepPlacement
+from dask_rig.pipeline.tally import Tally, without_a_cluster
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
-_ANSWER_SECONDS = 10.0
+# A scheduler that is taking in a large graph answers late.
+_ANSWER_SECONDS = 120.0
 # A further instance is made only while the worker would stay below this share of its memory limit.
 _MEMORY_SHARE = 0.5
 
@@ -28,17 +29,23 @@ _MEMORY_SHARE = 0.5
 class StepInstances:
     """Those of one step. A GPU has one; a CPU worker has as many as its threads use at once."""
 
-    def __init__(self, placement: StepPlacement, factory: StepFactory, is_single: bool) -> None:
-        self.placement, self.is_single = placement, is_single
+    def __init__(self, factory: StepFactory, is_single: bool) -> None:
+        self.placement, self.is_single = factory.placement, is_single
         self.format = factory.make_format()
         #: It shrinks when a batch runs out of memory.
         self.batch_size = factory.batch_size
         #: Tasks that have an instance, or wait for one.
         self.users = 0
-        self.count = 0
-        self.idle: list[Step] = []
+        self.partitions_left = factory.partitions
+        self.made: list[Instance] = []
+        self.idle: list[Instance] = []
         #: The host memory that an instance took.
         self.size = 0
+
+    def close(self) -> None:
+        self.idle.clear()
+        while self.made:
+            self.made.pop().close()
 
 
 class InstanceCache:
@@ -53,26 +60,37 @@ class InstanceCache:
         self._freeing = asyncio.Lock()
         self._background = Background("freeing a step")
         self._is_watching = False
+        #: With no worker, the factory's own.
+        self.tally: Tally | None = None
+        if worker is None:
+            weakref.finalize(self, _close_all, self._steps)
 
     @contextlib.contextmanager
-    def using(self, placement: StepPlacement, factory: StepFactory) -> Iterator[StepInstances]:
+    def using(self, factory: StepFactory) -> Iterator[StepInstances]:
         """They are not freed meanwhile."""
+        placement = factory.placement
         with self._changed:
             if (own := self._steps.get(placement.identity)) is None:
                 has_gpu = bool(self._worker and self._worker.state.total_resources.get("GPU"))
-                own = StepInstances(placement, factory, is_single=placement.needs_gpu or has_gpu)
+                own = StepInstances(factory, is_single=placement.needs_gpu or has_gpu)
                 self._steps[placement.identity] = own
             own.users += 1
             if self._worker and not self._is_watching:
                 self._is_watching = True
                 self._worker.loop.add_callback(lambda: self._background.start(self._watch()))
+        has_failed = True
         try:
             yield own
+            has_failed = False
         finally:
             with self._changed:
                 own.users -= 1
+                own.partitions_left = 0 if has_failed else own.partitions_left - 1
+                # No scheduler will say that it is over, and the factory may be freed only later.
+                if not (self._worker or own.users) and own.partitions_left <= 0:
+                    _close_all(self._steps)
 
-    def take(self, own: StepInstances, factory: StepFactory) -> Step:
+    def take(self, own: StepInstances, factory: StepFactory) -> Instance:
         """An instance that nobody else calls until it is given back."""
         with self._changed:
             self._changed.wait_for(lambda: own.idle or self._may_make(own))
@@ -80,39 +98,54 @@ class InstanceCache:
                 return own.idle.pop()
             self._is_making = True
         try:
-            if self._worker and not own.count:
+            if self._worker and not own.made:
                 self._make_room(own.placement.identity)
-            before = _memory_in_use()
-            has_one_thread = bool(self._worker and self._worker.state.nthreads == 1)
-            step = factory.make_step(is_only_one=own.is_single or has_one_thread)
-            own.size, own.count = max(own.size, _memory_in_use() - before), own.count + 1
-            return step
+            before = self._memory_in_use()
+            own.made.append(instance := self._make(own, factory))
+            own.size = max(own.size, self._memory_in_use() - before)
+            return instance
         finally:
             with self._changed:
                 self._is_making = False
                 self._changed.notify_all()
 
-    def give_back(self, own: StepInstances, step: Step) -> None:
+    def _make(self, own: StepInstances, factory: StepFactory) -> Instance:
+        if own.placement.is_isolated:
+            from dask_rig.pipeline.isolation import IsolatedInstance
+
+            return IsolatedInstance(factory)
+        has_one_thread = bool(self._worker and self._worker.state.nthreads == 1)
+        return LocalInstance(factory, is_only_one=own.is_single or has_one_thread)
+
+    def _memory_in_use(self) -> int:
+        instances = [each for own in list(self._steps.values()) for each in own.made]
+        return psutil.Process().memory_info().rss + sum(each.memory_outside() for each in instances)
+
+    def give_back(self, own: StepInstances, instance: Instance) -> None:
         with self._changed:
-            own.idle.append(step)
+            own.idle.append(instance)
             self._changed.notify_all()
 
     def _may_make(self, own: StepInstances) -> bool:
-        if self._is_making or (own.count and own.is_single):
+        if self._is_making or (own.made and own.is_single):
             return False
         limit = self._worker and self._worker.memory_manager.memory_limit
-        return not (own.count and limit) or _memory_in_use() + own.size < _MEMORY_SHARE * limit
+        return not (own.made and limit) or self._memory_in_use() + own.size < _MEMORY_SHARE * limit
 
     def loaded_beside(self, own: StepInstances) -> list[StepPlacement]:
         with self._changed:
-            return [s.placement for s in self._steps.values() if s is not own and s.count]
+            return [s.placement for s in self._steps.values() if s is not own and s.made]
 
     def report_conflict(self, steps: list[StepPlacement]) -> bool:
         """That they do not fit here together. Returns whether they now have separate workers."""
         if self._worker is None:
             return False
         identities = [each.identity for each in steps]
-        return bool(self._wait_for(self._ask("rig_separate_steps", identities=identities)))
+        return bool(self.ask("rig_separate_steps", identities=identities))
+
+    def ask(self, request: str, **arguments: Any) -> Any:
+        """The scheduler, from a task."""
+        return self._wait_for(self._ask(request, **arguments))
 
     def _make_room(self, identity: str) -> None:
         """The last pipeline's model may not fit beside the next."""
@@ -159,24 +192,18 @@ class InstanceCache:
             return await getattr(self._worker.scheduler, request)(**arguments)
 
 
-def _memory_in_use() -> int:
-    return psutil.Process().memory_info().rss
-
-
 def _free(steps: list[StepInstances]) -> None:
     # Another step may be capturing a CUDA graph, which this thread must not invalidate.
     has_gpu = any(own.placement.needs_gpu for own in steps)
     with cuda_driver.relaxed_capture_mode() if has_gpu else contextlib.nullcontext():
         for own in steps:
-            own.idle.clear()
+            own.close()
         give_back_memory()
 
 
-def give_back_memory() -> None:
-    from dask_rig.store.adapters.registry import release_caches
-
-    gc.collect()
-    release_caches()
+def _close_all(steps: dict[str, StepInstances]) -> None:
+    while steps:
+        steps.popitem()[1].close()
 
 
 _caches: "weakref.WeakKeyDictionary[Worker | StepFactory, InstanceCache]"
@@ -188,4 +215,6 @@ def cache_for(worker: Worker | None, factory: StepFactory) -> InstanceCache:
     with _caches_lock:
         if (owner := worker or factory) not in _caches:
             _caches[owner] = InstanceCache(worker)
+            if worker is None:
+                _caches[owner].tally = without_a_cluster.start(factory.placement)
         return _caches[owner]

@@ -7,25 +7,36 @@ from dask_rig.extension import Requirement
 
 #: The name of a task's `Report` in its metadata.
 REPORT = "dask-rig-step"
-_SCHEDULING = Requirement("pipeline.scheduling.plugin:Steps")
+SCHEDULING = Requirement("pipeline.scheduling.plugin:Steps")
 
 
 @dataclass(frozen=True)
 class StepPlacement:
-    """An argument of each of a step's tasks, since Dask's optimisers drop annotations."""
+    """It is an argument in the graph, since Dask's optimisers drop annotations."""
 
     name: str
     #: Equal for steps that can share one instance.
     identity: str
+    #: The key of its factory, which tells one use of a step from another.
+    use: str
+    partitions: int
     #: None asks for a worker that has no GPU.
     resources: dict[str, float] | None
     #: Whether its input or its result is on a GPU, so that its neighbours need one too.
     has_device_data: bool
-    requirement: Requirement = _SCHEDULING
+    #: A count, or below 1 a fraction.
+    max_bad_rows: float
+    timeout: float | None
+    requirement: Requirement = SCHEDULING
 
     @property
     def needs_gpu(self) -> bool:
         return "GPU" in (self.resources or ())
+
+    @property
+    def is_isolated(self) -> bool:
+        """Whether it runs in a process of its own."""
+        return bool(self.max_bad_rows or self.timeout)
 
 
 class Report(NamedTuple):

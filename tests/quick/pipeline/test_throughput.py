@@ -33,9 +33,10 @@ def test_the_window_is_what_keeps_the_step_busy(throughput, slots, threads, wind
 
 
 def test_rates_are_recent_and_fall_while_the_step_starves():
-    assert Throughput().rates(1, 5) is None
-    assert paced(0, 0.1).rates(1, None) == pytest.approx((50, 0.5), rel=0.03)
-    assert paced(0, 0.1).rates(1, 30) == pytest.approx((25, 0.25), rel=0.03)
+    assert Throughput().rates(1, 5, False) is None
+    assert paced(0, 0.1).rates(1, 20.5, True) == pytest.approx((50, 0.5), rel=0.03)
+    assert paced(0, 0.1).rates(1, 22.5, False) == pytest.approx((40, 0.4), rel=0.03)
+    assert paced(0, 0.1).rates(1, 30, True) == (0, 0)
 
 
 @pytest.mark.parametrize(

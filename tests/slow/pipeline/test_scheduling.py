@@ -433,3 +433,52 @@ def test_finished_writes_outlive_their_workers(site, writer, tmp_path):
     assert seen.count("step") <= 23
     site.client.cancel(jobs)
     wait_until(lambda: not site.scheduler.tasks and not kept)
+
+
+def recent(site):
+    return site.client.get_metadata(["dask-rig-activities", "recent_pipelines"])[0]
+
+
+def test_recent_pipelines_keep_their_outcomes(site):
+    site.add("gpu1", GPU)
+    seen.may_run.clear()
+    finishing = site.client.compute(map_batches(bag(8), Model))
+    wait_until(lambda: len(seen.made) == 2)
+    site.remove("gpu1")
+    seen.may_run.set()
+    finishing.result(60)
+    assert (recent(site)["outcome"], recent(site)["retries"]) == (
+        "finished",
+        ("worker gpu1 was lost",),
+    )
+
+    seen.may_run.clear()
+    cancelled = site.client.compute(map_batches(bag(9), Model))
+    wait_until(site.steps)
+    cancelled.cancel()
+    wait_until(lambda: recent(site)["outcome"] == "cancelled")
+    assert re.fullmatch(r"Pipeline Model \(\w{8}\): cancelled after .*s", recent(site)["text"])
+
+
+def test_a_hung_call_is_shown_with_its_stack(site, monkeypatch):
+    monkeypatch.setattr("dask_rig.pipeline.scheduling.slow_calls._SECONDS", 1)
+    seen.may_run.clear()
+    with pytest.warns(
+        RuntimeWarning, match=r"(?s)partition 19, rows 0 to 1, on gpu0.*may_run.wait"
+    ):
+        job = site.client.compute(map_batches(array(20), stall_at_the_end, meta=int))
+        (step,) = wait_until(
+            lambda: [s for s in site.steps() if s["slow_calls"] and s["waits_for"]]
+        )
+    assert "0 rows/s; it waits for a call for partition 19" in step["text"]
+    assert (step["rows_per_second"], step["busy"]) == (0, 0)
+    assert "in stall_at_the_end" in step["slow_calls"][0]["stack"]
+    job.cancel()
+
+
+def test_a_slow_writer_is_named(site):
+    written = map_batches(bag(200), Model).map(lambda item: time.sleep(0.2))
+    future = site.client.compute(written)
+    (shown,) = wait_until(lambda: [s for s in site.steps() if s["bottleneck"] == "writer"])
+    future.cancel()
+    assert "writing" in shown["text"]

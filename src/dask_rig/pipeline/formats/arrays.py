@@ -32,6 +32,7 @@ def map_over(data: Array, request: StepRequest, meta: Any) -> Array:
         raise OptionError("an array with no dimensions has no rows; give it one with data[None]")
     rows = data.rechunk(dict.fromkeys(range(1, data.ndim), -1))
     output = ArrayFormat.from_meta(meta, data.shape[1:], not math.isnan(data.shape[0]))
+    output.set_fill_value(request.fill_value)
     layer = StepLayer(request, output, is_on_device(meta_of(data)) or output.is_on_device)
     name, graph = layer.over([rows], [TaskRef(key) for key in flatten(rows.__dask_keys__())])
     chunks = (data.chunks[0], *_tiled_like(output.row_shape, data.chunks[1:]))
@@ -66,6 +67,7 @@ class ArrayFormat(BatchFormat):
     keeps_count: bool = True
     #: A sparse `meta`, which blocks with no rows are made like.
     sparse: Any = None
+    fill_value: Any = None
 
     @classmethod
     def from_meta(cls, meta: Any, like: tuple[int, ...], keeps_count: bool = True) -> "ArrayFormat":
@@ -87,6 +89,24 @@ class ArrayFormat(BatchFormat):
         sparse = type(sample) if _is_sparse(sample) else None
         return cls(shape, dtype, is_on_device(sample), keeps_count, sparse)
 
+    def set_fill_value(self, value: Any) -> None:
+        if value is not None and (
+            np.ndim(value) or cast_exactly(np.array([value]), self.dtype) is None
+        ):
+            raise OptionError(
+                f"fill_value={value!r:.80} does not fit the result's {self.dtype}; "
+                "give one value that does"
+            )
+        self.fill_value = value
+
+    def fill(self, row: Any) -> Any:
+        return self._like_meta(
+            self._library.full((1, *self.row_shape), self.fill_value, self.dtype)
+        )
+
+    def describe(self, row: Any) -> tuple[Any, Any]:
+        return None, row if _is_sparse(row) else as_numpy(row)[0]
+
     @property
     def _library(self) -> Any:
         if not self.is_on_device:
@@ -96,7 +116,9 @@ class ArrayFormat(BatchFormat):
         return cupy
 
     def empty(self) -> Any:
-        block = self._library.empty((0, *self.row_shape), self.dtype)
+        return self._like_meta(self._library.empty((0, *self.row_shape), self.dtype))
+
+    def _like_meta(self, block: Any) -> Any:
         return (
             block if self.sparse is None else getattr(self.sparse, "from_numpy", self.sparse)(block)
         )

@@ -26,7 +26,7 @@ def objects(items: list[Any]) -> Any:
     return pd.Series(np.fromiter(items, object, len(items)), dtype=object)
 
 
-def cast_column(column: Any, example: Any) -> Any:
+def cast_column(column: Any, example: Any, keep_arrow: bool = False) -> Any:
     """A copy with the dtype of `example`, or None. One float type may be rounded to another."""
     dtype = example.dtype
     if types.is_object_dtype(dtype):
@@ -48,7 +48,7 @@ def cast_column(column: Any, example: Any) -> Any:
         return None
     # Arrow may have wrapped the step's own buffer, and concatenating always copies.
     array = pa.concat_arrays([array])
-    if is_nested(dtype) and column.dtype != dtype:
+    if is_nested(dtype) and column.dtype != dtype and not keep_arrow:
         return array.to_pandas(integer_object_nulls=True)
     return pd.Series(array, dtype=dtype)
 
@@ -139,13 +139,19 @@ def dtype_for(column: Any) -> str:
             column = column.infer_objects()
     if not types.is_object_dtype(column) and not isinstance(column.dtype, pd.ArrowDtype):
         return repr(str(column.dtype))
+    found = arrow_type_for(column)
+    return {None: "'object'", "pa.string()": "'string'"}.get(found, f"pd.ArrowDtype({found})")
+
+
+def arrow_type_for(column: Any) -> str | None:
+    """As Python source."""
+    if types.is_object_dtype(column):
+        column = objects(numpy_copy(column.tolist()))
     try:
         found = _as_arrow(column).type
     except _REFUSALS:
-        return "'object'"
-    if pa.types.is_null(found):
-        return "'object'"
-    return "'string'" if pa.types.is_string(found) else f"pd.ArrowDtype({_source_of(found)})"
+        return None
+    return None if pa.types.is_null(found) else _source_of(found)
 
 
 def _source_of(found: Any) -> str:

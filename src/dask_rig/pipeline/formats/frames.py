@@ -75,10 +75,15 @@ class FrameFormat(BatchFormat):
                     batch.isetitem(at, cells)
         return labels.mark(batch)
 
+    def describe(self, row: Any) -> tuple[Any, Any]:
+        row = as_pandas(row)
+        values = {name: column.iloc[0] for name, column in _columns_of(row)}
+        return row.index[0], values if row.ndim == 2 else values[row.name]
+
     def conform(self, result: Any, rows: Any) -> _Result:
         if is_on_device(self.empty) and self._is_as_promised(result, rows):
             return _Result(result.copy(deep=True), True, True)
-        result, rows = _as_pandas(result), _as_pandas(rows)
+        result, rows = as_pandas(result), as_pandas(rows)
         columns = self._columns_in(result)
         count = _common_length(columns)
         if not count:
@@ -136,7 +141,7 @@ class FrameFormat(BatchFormat):
 
     def _table(self, columns: list[tuple[Any, Any]], count: int) -> Any:
         """With row numbers for an index."""
-        empty = _as_pandas(self.empty)
+        empty = as_pandas(self.empty)
         promised = _columns_of(empty)
         columns = [
             (name, each if isinstance(each, pd.Series) else objects([each] * count))
@@ -173,12 +178,12 @@ class FrameFormat(BatchFormat):
             return self._no_rows(partition)
         if all(map(is_on_device, tables)) and all(each.has_labels for each in results):
             return concat(tables, uniform=True)
-        tables = list(map(_as_pandas, tables))
+        tables = list(map(as_pandas, tables))
         table = concat(tables, uniform=True) if len(tables) > 1 else tables[0]
         if not all(each.has_labels for each in results):
             is_one_to_one = all(each.is_one_to_one for each in results)
             was_reset = any(each.was_reset for each in results)
-            table.index = labels.labels_for(table, _as_pandas(partition), is_one_to_one, was_reset)
+            table.index = labels.labels_for(table, as_pandas(partition), is_one_to_one, was_reset)
         elif self.keeps_index and table.index.names == [None] and self.empty.index.nlevels == 1:
             table = table.rename_axis(self.empty.index.name)
         if table.ndim == 1:
@@ -192,7 +197,7 @@ class FrameFormat(BatchFormat):
         return self.empty.astype(nested) if nested else self.empty.copy()
 
 
-def _as_pandas(value: Any) -> Any:
+def as_pandas(value: Any) -> Any:
     return value.to_pandas() if is_on_device(value) and hasattr(value, "to_pandas") else value
 
 
@@ -202,7 +207,7 @@ def _columns_of(table: Any) -> list[tuple[Any, Any]]:
 
 def _as_column(values: Any) -> Any:
     """A series, or a scalar as it is. A matrix, such as of embeddings, gives each row a vector."""
-    values = as_numpy(_as_pandas(values))
+    values = as_numpy(as_pandas(values))
     if isinstance(values, pd.Series) or not types.is_list_like(values):
         return values[()] if isinstance(values, np.ndarray) else values
     if isinstance(values, Iterator):

@@ -11,7 +11,7 @@ from dask.core import flatten
 from dask_rig._upstream.graphs import Task, TaskRef, meta_of
 from dask_rig.errors import OptionError, RigError
 from dask_rig.pipeline.contract import BatchFormat, needs_meta, unlike_meta
-from dask_rig.pipeline.copying import is_on_device
+from dask_rig.pipeline.copying import as_numpy, is_on_device
 from dask_rig.pipeline.formats.arrays import ArrayFormat
 from dask_rig.pipeline.layer import StepLayer, StepRequest
 
@@ -33,6 +33,7 @@ def map_over(data: Any, request: StepRequest, meta: Any) -> Any:
     outputs = _outputs(template, whole, dim)
     sizes = {dim: whole.sizes[dim]}
     for dims, output in outputs.values():
+        output.set_fill_value(request.fill_value)
         sizes.update(zip(dims[1:], output.row_shape, strict=True))
     own = [name for name, each in template.coords.items() if dim not in each.dims]
     inherited = [
@@ -141,6 +142,15 @@ class XarrayFormat(BatchFormat):
 
     def copy(self, rows: Any) -> Any:
         return rows.copy(deep=True)
+
+    def describe(self, row: Any) -> tuple[Any, Any]:
+        label = row.indexes[self.dim][0] if self.dim in row.indexes else None
+        variables = _as_dataset(row.isel({self.dim: 0})).data_vars
+        values = {name: as_numpy(each.data) for name, each in variables.items()}
+        return label, values.get(_ONLY, values)
+
+    def fill(self, row: Any) -> dict[Any, Any]:
+        return {name: output.fill(row) for name, (_, output) in self.outputs.items()}
 
     def conform(self, result: Any, rows: Any) -> dict[Any, Any]:
         parts = result if isinstance(result, Mapping) else {_ONLY: result}

@@ -143,12 +143,12 @@ class Backpressure:
     def _start_calls(self, stage: Stage) -> None:
         def has_room(worker: WorkerState) -> bool:
             limit = PER_SLOT * stage.slots_by_worker.get(worker, 0)
-            return len(stage.running & worker.processing) < limit
+            return len(stage.running.keys() & worker.processing) < limit
 
         while stage.ready and self._start(first := stage.ready.peek(), has_room):
             stage.ready.discard(first)
             if first.task.state == "processing":
-                stage.running.add(first.task)
+                stage.running[first.task] = time.monotonic()
 
     def _start_roots(self, peers: frozenset[Stage]) -> None:
         """Work after the step counts against the room too, so a slow writer slows the reader."""

@@ -2,25 +2,29 @@
 
 import math
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from distributed import Scheduler
 
 from dask_rig import extension
+from dask_rig._upstream import patches
 from dask_rig._upstream import scheduling as upstream
 from dask_rig._upstream.scheduler_records import staying
 from dask_rig._upstream.scheduling import TaskState
 from dask_rig.pipeline.missing_resources import MissingResources, warn
-from dask_rig.pipeline.placement import REPORT, Report, halving_warning
+from dask_rig.pipeline.placement import REPORT, Report, StepPlacement, halving_warning
 from dask_rig.pipeline.scheduling import traversal
 from dask_rig.pipeline.scheduling.backpressure import Backpressure
 from dask_rig.pipeline.scheduling.division import Division
 from dask_rig.pipeline.scheduling.pools import Pools
+from dask_rig.pipeline.scheduling.runs import Runs
+from dask_rig.pipeline.scheduling.slow_calls import SlowCalls
 from dask_rig.pipeline.scheduling.small_results import SmallResults
 from dask_rig.pipeline.scheduling.state import PipelineTask, Stage
-from dask_rig.pipeline.scheduling.status import ACTIVITIES_KEY, activities_of
+from dask_rig.pipeline.scheduling.status import activities_of
+from dask_rig.pipeline.scheduling.throughput import Surroundings
+from dask_rig.pipeline.tally import Note, RecentTallies
 
 
 class Steps(extension.Part):
@@ -29,22 +33,36 @@ class Steps(extension.Part):
 
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__(scheduler)
+        patches.apply(patches.STEP_SCHEDULING)
         self._missing = extension.install(scheduler, MissingResources)
         self._pools = Pools()
         self._division = Division()
         self._small_results = SmallResults(scheduler)
         self._backpressure = Backpressure(scheduler, self._pools, self._follow_workers)
-        self._stages: weakref.WeakValueDictionary[str, Stage] = weakref.WeakValueDictionary()
+        self._slow_calls = SlowCalls(scheduler)
+        self._tallies = RecentTallies()
+        self._runs = Runs()
+        self._names = {address: str(each.name) for address, each in scheduler.workers.items()}
         self._is_woken = False
         self._have_workers_changed = True
 
     def handlers(self) -> Mapping[str, Callable[..., Any]]:
-        return {"rig_steps_in_use": self._in_use, "rig_separate_steps": self._separate}
+        return {
+            "rig_steps_in_use": self._in_use,
+            "rig_separate_steps": self._separate,
+            "rig_bad_rows": self._count_bad_rows,
+            "rig_latest_bad_rows": self._tallies.latest_records,
+            "rig_step_totals": self._totals,
+            "rig_show_write": self._show_write,
+        }
 
     async def before_close(self) -> None:
         self._small_results.close()
+        self._slow_calls.close()
 
-    def update_graph(self, scheduler: Scheduler, *, tasks: list[Any], **_: Any) -> None:
+    def update_graph(
+        self, scheduler: Scheduler, *, tasks: list[Any], keys: set[Any], **_: Any
+    ) -> None:
         graph = [scheduler.tasks[key] for key in tasks]
         calls = traversal.calls_among(graph)
         known = list(filter(None, map(self._backpressure.tasks.get, tasks)))
@@ -53,20 +71,25 @@ class Steps(extension.Part):
             self._backpressure.review(record)
         if calls or stages:
             self._follow_workers()
-            self._add_graph(graph, calls, stages)
+            if own := self._add_graph(graph, calls, stages):
+                name = ", ".join(stage.placement.name for stage in own)
+                self._runs.start(name, own, (scheduler.tasks[key] for key in keys))
         if calls or known:
             self._wake()
 
     def _add_graph(
-        self, graph: list[TaskState], calls: dict[TaskState, traversal.Call], earlier: set[Stage]
-    ) -> None:
+        self, graph: list[TaskState], calls: dict[TaskState, StepPlacement], earlier: set[Stage]
+    ) -> list[Stage]:
+        """Returns the stages that it has tasks for, in order."""
         records = self._backpressure.tasks
         # Those that are under way already are left to run.
         new = {task for task in graph if task.state == "released" and task.key not in records}
-        stages = {
-            task: self._stages.get(use) or self._stages.setdefault(use, Stage(placement))
-            for task, (placement, use) in calls.items()
-        }
+        surroundings = Surroundings()
+        by_use = {stage.placement.use: stage for stage in self._backpressure.stages}
+        for task in sorted(calls, key=lambda each: each.priority or ()):
+            if (placement := calls[task]).use not in by_use:
+                by_use[placement.use] = Stage(self._tallies.start(placement), surroundings)
+        stages = {task: by_use[placement.use] for task, placement in calls.items()}
         peers = frozenset(stages.values())
         has_device_data = any(stage.placement.has_device_data for stage in peers | earlier)
         pool = self._pools.gpus if has_device_data else self._pools.cpus
@@ -74,7 +97,9 @@ class Steps(extension.Part):
         # What the steps' results will meet, such as the other side of a join.
         joined = traversal.before(later, new)
         for task in new:
-            records[task.key] = record = PipelineTask(task, stages.get(task), follows=task in later)
+            records[task.key] = record = PipelineTask(
+                task, surroundings, stages.get(task), follows=task in later
+            )
             if record.stage:
                 self._restrict_call(task, record.stage)
             elif not _is_restricted(task) and not upstream.is_placed_by_shuffle(task):
@@ -91,6 +116,7 @@ class Steps(extension.Part):
         for stage in peers:
             own = [task for task in stages if stages[task] is stage]
             self._missing.watch(f"the step {stage.placement.name}", stage.placement.resources, own)
+        return [stage for stage in by_use.values() if stage in peers]
 
     def _restrict_call(self, task: TaskState, stage: Stage) -> None:
         task.loose_restrictions = False
@@ -100,10 +126,12 @@ class Steps(extension.Part):
             task.worker_restrictions = self._pools.only_cpus
 
     def transition(self, key: Any, start: str, finish: str, *_: Any, **details: Any) -> None:
-        if (record := self._backpressure.tasks.get(key)) is None or finish in (
-            "processing",
-            "queued",
-        ):
+        if self._runs.note_transition(key, finish, self.scheduler.tasks.get(key)):
+            self._publish()
+        if (record := self._backpressure.tasks.get(key)) is None:
+            return
+        self._measure(record, finish, details)
+        if finish in ("processing", "queued"):
             return
         if finish == "waiting":
             self._backpressure.note_waiting(record)
@@ -119,8 +147,25 @@ class Steps(extension.Part):
             self._note_report(record.stage, Report(*report))
         self._wake()
 
+    def _measure(self, record: PipelineTask, finish: str, details: Mapping[str, Any]) -> None:
+        if record.stage:
+            if finish == "waiting" and record.has_started:
+                self._runs.note_redone(record.stage, details["stimulus_id"])
+            record.has_started |= finish == "processing"
+            return
+        is_after = record.follows and not record.feeds
+        if is_after and finish == "processing":
+            record.surroundings.running_after.add(record)
+        else:
+            record.surroundings.running_after.discard(record)
+        for each in details.get("startstops") or ():
+            if each["action"] == "compute":
+                seconds = each["stop"] - each["start"]
+                record.surroundings.note_finished(time.monotonic(), seconds, is_after)
+
     def _note_report(self, stage: Stage, report: Report) -> None:
         stage.done += 1
+        stage.tally.seconds += report.seconds
         stage.throughput.note_finished(time.monotonic(), report.rows, report.seconds, stage.slots)
         if report.halved and not stage.has_warned:
             stage.has_warned = True
@@ -128,9 +173,11 @@ class Steps(extension.Part):
             warn(self.scheduler, "batch-halved", text)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._names[worker] = str(scheduler.workers[worker].name)
         self._note_workers()
 
-    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+    def remove_worker(self, scheduler: Scheduler, worker: str, **details: Any) -> None:
+        self._runs.note_worker_left(self._names.pop(worker, worker), details["stimulus_id"])
         self._note_workers()
 
     def log_event(self, topic: str, msg: Any) -> None:
@@ -171,6 +218,7 @@ class Steps(extension.Part):
             # No event tells of `Worker.set_resources`.
             self._follow_workers()
             self._advance()
+            self._slow_calls.check(self._backpressure.stages)
             self._publish()
         can_go_on = self.scheduler.running and all(
             stage.slots for stage in self._backpressure.stages
@@ -181,8 +229,33 @@ class Steps(extension.Part):
                     upstream.restart_timeout(self.scheduler, task)
 
     def _publish(self) -> None:
-        activities = activities_of(self._backpressure.stages, time.monotonic())
-        self.scheduler.set_metadata(list(ACTIVITIES_KEY), activities)
+        activities = {
+            "writes": [run.progress for run in self._runs.active if run.progress],
+            "steps": activities_of(self._backpressure.stages, time.monotonic()),
+            "recent_pipelines": list(self._runs.recent),
+        }
+        for kind, listed in activities.items():
+            self.scheduler.set_metadata(["dask-rig-activities", kind], listed)
+
+    def _show_write(self, pending: list[Any], name: str, progress: dict[str, Any]) -> bool:
+        """`pending` is one of its unfinished tasks, or all if it may have no run yet."""
+        tasks = list(filter(None, map(self.scheduler.tasks.get, pending)))
+        runs = (run for run in self._runs.active if any(t.key in run.pending for t in tasks))
+        if run := next(runs, None) or self._runs.start(name, (), tasks):
+            run.name, run.progress = name, progress
+            self._publish()
+        return run is not None
+
+    def _totals(self, uses: list[str], with_records: bool) -> list[tuple[Any, ...]]:
+        return list(map(tuple, self._tallies.totals(uses, with_records)))
+
+    def _count_bad_rows(self, use: str, note: Note) -> str | None:
+        stage = next((s for s in self._backpressure.stages if s.placement.use == use), None)
+        if stage is None:
+            return "the computation has ended"
+        if (verdict := stage.tally.add(note)) is None and (warning := stage.tally.take_warning()):
+            warn(self.scheduler, "bad-rows", warning)
+        return verdict
 
     def _in_use(self, address: str) -> tuple[list[str], list[str]]:
         """The steps with work left: those that this worker may keep, and those that it may not."""

@@ -1,17 +1,20 @@
 """The scheduler's records: of a task in a pipeline, and of one use of a step."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask_rig._upstream.scheduling import HeapSet, Restrictions, TaskState, WorkerState
 from dask_rig.pipeline.placement import StepPlacement
 from dask_rig.pipeline.scheduling.pools import slots_on
-from dask_rig.pipeline.scheduling.throughput import Throughput
+from dask_rig.pipeline.scheduling.throughput import Surroundings, Throughput
+from dask_rig.pipeline.tally import Tally
 
 
 @dataclass(eq=False)
 class PipelineTask:
     task: TaskState
+    #: Of its graph.
+    surroundings: Surroundings
     #: If it runs a step.
     stage: "Stage | None" = None
     #: Whether a step needs its result, directly or not.
@@ -22,6 +25,7 @@ class PipelineTask:
     is_root: bool = False
     #: The steps whose results it is to meet, and which it should not run ahead of.
     peers: "frozenset[Stage]" = frozenset()
+    has_started: bool = False
     #: Whether it is needed now. Only for those that feed a step, or run one.
     is_requested: bool = False
     #: Its own restrictions, while it is held back.
@@ -43,18 +47,34 @@ def in_dasks_order() -> HeapSet[PipelineTask]:
     return HeapSet(key=priority)
 
 
+def partition_of(task: TaskState) -> int:
+    """Of a task that runs a step."""
+    key: Any = task.key
+    return int(key[-1])
+
+
+class SlowCall(NamedTuple):
+    partition: int
+    where: str
+    began_at: float
+    stack: str
+
+
 class Stage:
     """One use of a step. Its tasks are `queued`, `preparing`, `ready` and then `running`."""
 
-    def __init__(self, placement: StepPlacement) -> None:
-        self.placement = placement
+    def __init__(self, tally: Tally, surroundings: Surroundings) -> None:
+        self.placement: StepPlacement = tally.placement
+        self.tally, self.surroundings = tally, surroundings
         #: Also those that a later step has yet to ask for, which are in none of the four.
         self.unfinished: set[PipelineTask] = set()
         self.queued = in_dasks_order()
         #: With when their inputs were asked for.
         self.preparing: dict[PipelineTask, float] = {}
         self.ready = in_dasks_order()
-        self.running: set[TaskState] = set()
+        #: With when each was sent to its worker, or was last looked at.
+        self.running: dict[TaskState, float] = {}
+        self.slow_calls: dict[TaskState, SlowCall] = {}
         self.slots_by_worker: dict[WorkerState, int] = {}
         self.slots = 0
         self.begin()
@@ -76,4 +96,5 @@ class Stage:
         self.queued.discard(record)
         self.preparing.pop(record, None)
         self.ready.discard(record)
-        self.running.discard(record.task)
+        self.running.pop(record.task, None)
+        self.slow_calls.pop(record.task, None)

@@ -3,43 +3,47 @@
 from collections.abc import Collection
 from typing import Any
 
-from dask_rig.pipeline.missing_resources import listed
-from dask_rig.pipeline.scheduling.state import Stage
+from dask.utils import format_time
 
-ACTIVITIES_KEY = ["dask-rig-activities", "steps"]
+from dask_rig.pipeline.missing_resources import listed
+from dask_rig.pipeline.scheduling.state import Stage, partition_of
+
 # Workers that spend this share of their time in steps are what holds the pipeline back.
 _BUSY = 0.75
 
 
 def activities_of(stages: Collection[Stage], now: float) -> list[dict[str, Any]]:
     rates = {
-        stage: stage.throughput.rates(stage.slots, None if stage.running else now)
-        for stage in stages
+        stage: stage.throughput.rates(stage.slots, now, bool(stage.running)) for stage in stages
     }
     activities = []
     for stage, own in rates.items():
         placement, total = stage.placement, stage.done + len(stage.unfinished)
-        on = (
-            "CPU"
-            if placement.resources is None
-            else "GPU"
-            if placement.resources == {"GPU": 1}
-            else None
-        )
-        on = on or listed(placement.resources or {})
+        on = "CPU" if placement.resources is None else listed(placement.resources)
+        on = "GPU" if on == "GPU=1" else on
         waiting = len(stage.ready) + max(0, len(stage.running) - stage.slots)
         text = f"{placement.name} on {on}: {stage.done} of {total} partitions"
-        bottleneck = None
-        if own:
+        if bad_rows := stage.tally.bad_rows:
+            text += f", {bad_rows:,} bad row{'s' * (bad_rows != 1)}"
+        bottleneck = waits_for = None
+        if not stage.slots:
+            waits_for = "a worker"
+            text += "; no worker can run it"
+        elif own and own[0]:
             # Steps on one kind of worker share its time.
-            busy = sum(
-                r[1] for s, r in rates.items() if r and s.placement.resources == placement.resources
-            )
-            bottleneck, verdict = _bottleneck(stage, busy)
+            alike = (r for s, r in rates.items() if s.placement.resources == placement.resources)
+            bottleneck, verdict = _bottleneck(stage, sum(each[1] for each in alike if each))
             speed = f"{own[0]:,.0f}" if own[0] >= 10 else f"{own[0]:.2g}"
             text += f", {speed} rows/s, {own[1]:.0%} busy, {waiting} waiting; {verdict}"
-        elif not stage.slots:
-            text += "; no worker can run it"
+        elif own:
+            waits_for = _awaited(stage, now)
+            text += f", 0 rows/s; it waits for {waits_for}"
+        slow_calls = [
+            {"partition": c.partition, "seconds": now - c.began_at, "stack": c.stack}
+            for c in stage.slow_calls.values()
+        ]
+        if slow_calls and not waits_for:
+            text += f"; slow: {_slowest_call(stage, now)}"
         activities.append(
             {
                 "text": text,
@@ -52,16 +56,49 @@ def activities_of(stages: Collection[Stage], now: float) -> list[dict[str, Any]]
                 "rows_per_second": own and own[0],
                 "busy": own and own[1],
                 "bottleneck": bottleneck,
+                "waits_for": waits_for,
+                "bad_rows": bad_rows,
+                "slow_calls": slow_calls,
             }
         )
     return activities
 
 
 def _bottleneck(stage: Stage, busy: float) -> tuple[str, str]:
-    if busy >= _BUSY and "GPU" in (stage.placement.resources or ()):
+    if busy >= _BUSY and stage.placement.needs_gpu:
         return "gpu", "the GPU is the bottleneck"
     if busy >= _BUSY:
         return "step", "the step is the bottleneck"
-    if not stage.queued and stage.under_way < len(stage.unfinished):
+    if _follows_a_later_step(stage):
         return "later", "it keeps pace with a later step"
+    if stage.surroundings.is_mostly_after:
+        return "writer", "the work after it, such as writing, is the bottleneck"
     return "feed", "its feed is the bottleneck"
+
+
+def _follows_a_later_step(stage: Stage) -> bool:
+    return not stage.queued and stage.under_way < len(stage.unfinished)
+
+
+def _awaited(stage: Stage, now: float) -> str:
+    workers = stage.slots_by_worker
+    gangs = [each.metrics.get("rig_gang") for each in workers]
+    if all(gangs):
+        return f"the gang {gangs[0]['name']}, which holds its workers"  # type: ignore[index]
+    if all(each.status.name == "paused" for each in workers):
+        return "its workers, which are paused"
+    if stage.slow_calls:
+        return _slowest_call(stage, now)
+    for task in stage.running:
+        if (worker := task.processing_on) and task in worker.executing:
+            return f"partition {partition_of(task)}, which {worker.name} is running"
+    if stage.running:
+        return "its workers, which are busy or do not answer"
+    if _follows_a_later_step(stage):
+        return "a later step"
+    return "the work after it" if stage.surroundings.running_after else "its input"
+
+
+def _slowest_call(stage: Stage, now: float) -> str:
+    call = min(stage.slow_calls.values(), key=lambda each: each.began_at)
+    return f"a call for {call.where}, now at {format_time(now - call.began_at)}"

@@ -11,6 +11,7 @@ PER_SLOT = 3
 _FIRST_GUESS = 5
 _MARGIN = 1.25
 _RATE_SECONDS = 10.0
+_STALL_SECONDS = 3.0
 
 
 class _Finished(NamedTuple):
@@ -53,14 +54,33 @@ class Throughput:
             preparing = min(preparing, math.ceil(needed))
         return PER_SLOT * slots + min(preparing, 2 * feeding_threads)
 
-    def rates(self, slots: int, now: float | None) -> tuple[float, float] | None:
-        """Rows a second, and the share of the time spent in the step.
-
-        `now` is None while a partition is in the step, since its time is not yet known.
-        """
-        if not self._finished or not slots:
+    def rates(self, slots: int, now: float, is_running: bool) -> tuple[float, float] | None:
+        """Rows a second, and the share of the time spent in the step. Both are 0 in a stall."""
+        if not self._finished:
             return None
+        last = self._finished[-1].at
         began = min(each.at - each.seconds for each in self._finished)
-        span = max((now or self._finished[-1].at) - began, 1e-6)
+        usual = max(self.seconds_each or 0, (last - began) / len(self._finished))
+        if not slots or now - last > max(_STALL_SECONDS, 3 * usual):
+            return 0.0, 0.0
+        # The time of a partition that is in the step is not yet known.
+        span = max((last if is_running else now) - began, 1e-6)
         busy = sum(each.seconds for each in self._finished) / (span * slots)
         return sum(each.rows for each in self._finished) / span, min(busy, 1.0)
+
+
+class Surroundings:
+    """The recent time of a graph's other tasks: those that feed its steps, and those after them."""
+
+    def __init__(self) -> None:
+        self.running_after: set[object] = set()
+        self._at = self._before = self._after = 0.0
+
+    def note_finished(self, now: float, seconds: float, is_after: bool) -> None:
+        kept, self._at = math.exp((self._at - now) / _RATE_SECONDS), now
+        self._before = self._before * kept + seconds * (not is_after)
+        self._after = self._after * kept + seconds * is_after
+
+    @property
+    def is_mostly_after(self) -> bool:
+        return self._after > self._before

@@ -1,0 +1,219 @@
+"""An instance of a step in a process of its own, so that a call can be stopped, or can crash.
+
+A thread cannot be stopped, least of all in C code that holds the GIL. Killing the worker instead
+would lose its results and its other tasks, and count against each of those.
+"""
+
+import contextlib
+import dataclasses
+import faulthandler
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import dask.config
+import psutil
+from tblib import pickling_support
+
+from dask_rig.errors import RigError, StepCrashError, StepTimeoutError
+from dask_rig.import_hooks import when_imported
+from dask_rig.machine import cuda_driver
+from dask_rig.pipeline.factory import Instance, LocalInstance, StepFactory
+from dask_rig.pipeline.gpu_memory import give_back_memory, release_if_out_of_memory
+from dask_rig.process import trees
+from dask_rig.process.interpreter import python_command
+
+Connection = multiprocessing.connection.Connection
+
+_POLL_SECONDS = 0.5
+_EXIT_SECONDS = 30.0
+_STACK_SECONDS = 0.2
+# cuCtxSynchronize's answers where all is well, or where the process has no context or driver.
+_NOT_BROKEN = (0, 3, 100, 201, cuda_driver.NOT_SUPPORTED)
+
+
+class IsolatedInstance(Instance):
+    def __init__(self, factory: StepFactory) -> None:
+        # A copy: with no cluster, the instance is closed when the graph's own factory is freed.
+        self._factory = dataclasses.replace(factory, log=None)
+        self._process: subprocess.Popen[bytes] | None = None
+        self.make_ready()
+
+    def make_ready(self) -> None:
+        """No time limit holds while the step is made: a model may take minutes to load."""
+        if self._process is not None and self._process.poll() is None:
+            return
+        self._stop()
+        self._connection, theirs = multiprocessing.Pipe()
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            descriptors = [theirs.fileno(), self._stacks.fileno()]
+            arguments = [*descriptors, os.getpid(), self._factory.placement.needs_gpu]
+            self._process = subprocess.Popen(
+                python_command(__name__, "serve", arguments),
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                process_group=0,  # So that what the step has started is stopped with it.
+            )
+        try:
+            self._request((dict(dask.config.config), self._factory), None)
+        except BaseException:
+            self._stop()
+            raise
+
+    def call(self, rows: Any) -> Any:
+        return self._request(rows, self._factory.placement.timeout)
+
+    def _request(self, message: Any, timeout: float | None) -> Any:
+        pickled = cloudpickle.dumps(message)
+        try:
+            self._connection.send_bytes(pickled)
+            self._wait_for_answer(timeout)
+            answer = self._connection.recv_bytes()
+        except (EOFError, ConnectionError):
+            raise self._crash() from None
+        except BaseException:
+            self._stop()
+            raise
+        error, result = pickle.loads(answer)
+        if isinstance(error, StepCrashError):
+            self._stop()
+        if error is not None:
+            raise error
+        return result
+
+    def _wait_for_answer(self, timeout: float | None) -> None:
+        assert self._process is not None
+        deadline = time.monotonic() + (timeout or float("inf"))
+        while not self._connection.poll(max(0, min(_POLL_SECONDS, deadline - time.monotonic()))):
+            if self._process.poll() is not None:
+                raise EOFError  # A fork of it holds the connection open.
+            if time.monotonic() >= deadline:
+                error = StepTimeoutError(f"the call did not return within timeout={timeout:g} s")
+                error.add_note(self.stack())
+                raise error
+
+    def _crash(self) -> StepCrashError:
+        assert self._process is not None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        code = self._process.returncode
+        error = StepCrashError(f"the step's process {trees.describe_exit(code)}")
+        error.was_killed = code == -signal.SIGKILL
+        error.add_note(self._take_stacks())
+        self._stop()
+        return error
+
+    def stack(self) -> str:
+        if (process := self._process) is None:
+            return ""
+        process.send_signal(signal.SIGUSR2)
+        time.sleep(_STACK_SECONDS)
+        return self._take_stacks()
+
+    def _take_stacks(self) -> str:
+        self._stacks.seek(0)
+        text = self._stacks.read().decode(errors="replace")
+        self._stacks.seek(0)
+        self._stacks.truncate()
+        return text.strip()
+
+    def memory_outside(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._process.pid).memory_info().rss if self._process else 0
+        return 0
+
+    def close(self) -> None:
+        """It ends as a program does, so the step's files are flushed."""
+        if self._process is not None:
+            self._connection.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)
+            self._stop()
+
+    def _stop(self) -> None:
+        if (process := self._process) is not None:
+            self._process = None
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_SECONDS)
+            self._connection.close()
+            self._stacks.close()
+
+
+def serve(descriptor: int, stacks: int, parent: int, has_gpu: bool) -> None:
+    """The step's process."""
+    from dask_rig.script import startup
+
+    if sys.platform == "linux":
+        trees.die_with_parent(parent)
+    trees.outlast_signals()  # A queue signals every process of a job; the worker decides.
+    for each in (descriptor, stacks):
+        os.set_inheritable(each, False)
+    faulthandler.enable(stacks, all_threads=False)
+    faulthandler.register(signal.SIGUSR2, stacks)
+    startup.prepare_rank()
+    connection, made = Connection(descriptor), list[LocalInstance]()
+
+    def handle(message: Any) -> Any:
+        if made:
+            return made[0].call(message)
+        config, factory = message
+        dask.config.config.update(config)
+        when_imported("torch", _hold_torch_to_share)
+        made.append(LocalInstance(factory, is_only_one=True))
+        return None
+
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            connection.send_bytes(_answer(handle, connection.recv_bytes(), has_gpu))
+
+
+def _hold_torch_to_share() -> None:
+    from dask_rig.worker.allocators import cap_torch
+    from dask_rig.worker.current import here
+
+    with contextlib.suppress(RigError):  # Not in one of dask-rig's workers.
+        if here().sharers > 1:
+            cap_torch(1 / here().sharers)
+
+
+def _answer(handle: Callable[[Any], Any], request: bytes, has_gpu: bool) -> bytes:
+    try:
+        result = handle(pickle.loads(request))
+    except Exception as error:
+        if release_if_out_of_memory(error):
+            give_back_memory()
+        if has_gpu and cuda_driver.status_of("cuCtxSynchronize") not in _NOT_BROKEN:
+            crash = StepCrashError(f"the call broke its CUDA context ({error})")
+            crash.add_note("".join(traceback.format_exception(error)))
+            return _pickle_error(crash)
+        return _pickle_error(error)
+    try:
+        return bytes(cloudpickle.dumps((None, result)))
+    except Exception as error:
+        return _pickle_error(
+            RigError(f"the step's result cannot be pickled ({error}); return data")
+        )
+
+
+def _pickle_error(error: Exception) -> bytes:
+    """With its traceback. One that cannot be pickled goes as text."""
+    try:
+        pickling_support.install(error)
+        pickle.loads(pickled := cloudpickle.dumps((error, None)))
+        return bytes(pickled)
+    except Exception:
+        substitute = RuntimeError(f"{type(error).__name__}: {error}")
+        substitute.add_note("".join(traceback.format_exception(error)))
+        return pickle.dumps((substitute, None))

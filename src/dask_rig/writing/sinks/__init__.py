@@ -1,0 +1,1 @@
+"""For each kind of collection, how a partition is stored."""

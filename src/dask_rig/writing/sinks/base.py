@@ -1,0 +1,47 @@
+"""What the sinks share."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from dask_rig.pipeline.files import RECORDS, Folder
+
+#: An empty file for each partition, named NUMBER-BYTES-ROWS, so one listing gives all the counts.
+MARKERS = f"{RECORDS}/partitions"
+
+
+class Sink(ABC):
+    """Made in the client, and sent to the workers."""
+
+    format: ClassVar[str]
+    #: Whether a row's place is fixed by its position, whichever task computed it.
+    is_positional: ClassVar[bool] = False
+
+    def __init__(self, schema: str, entries: list[str]) -> None:
+        """`entries` are the names that it makes in the folder, apart from a file per partition."""
+        self.schema, self.entries = schema, entries
+        self.partitions = 0
+
+    def create(self, folder: Folder) -> None:  # noqa: B027
+        """In the client, before the first partition is written."""
+
+    @abstractmethod
+    def write(self, folder: Folder, number: int, partition: Any) -> int:
+        """Returns its rows. Writing a partition twice is harmless."""
+
+
+class FileSink(Sink):
+    """A file for each partition. The file is the commit, so its marker goes first."""
+
+    suffix: ClassVar[str]
+
+    @abstractmethod
+    def encode(self, partition: Any) -> tuple[bytes, int]:
+        """The file's content, and its rows."""
+
+    def write(self, folder: Folder, number: int, partition: Any) -> int:
+        data, rows = self.encode(partition)
+        folder.write(f"{MARKERS}/{number}-{len(data)}-{rows}", b"")
+        # Of one width, so that any reader's order of names is the order of the rows.
+        width = max(5, len(str(self.partitions - 1)))
+        folder.write(f"part-{number:0{width}}.{self.suffix}", data)
+        return rows
