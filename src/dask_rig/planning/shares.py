@@ -44,8 +44,8 @@ def memory_limits(
     whole = machine.usable_memory
     source = next((who for who, n in machine.memory_limits.items() if n == whole), None)
     available = readable(whole) + (f" (the {source} limit)" if source else "")
-    limits = [placement.options.memory_limit for placement in placements]
-    asked = [wanted.of(whole) or 1 if isinstance(wanted, Share) else wanted for wanted in limits]
+    given = [placement.options.memory_limit for placement in placements]
+    asked = [wanted.of(whole) or 1 if isinstance(wanted, Share) else wanted for wanted in given]
     claimed = sum(size for size in asked if isinstance(size, int))
     automatic = asked.count("auto")
     if automatic and whole - claimed < automatic:

@@ -13,6 +13,7 @@ from support.processes import wait_until
 from support.simulator import MiB, allocate
 
 from dask_rig import DeviceMemoryError, Options, RigWorker, extension, here, map_batches, monitor
+from dask_rig.launch.draining_part import Draining
 from dask_rig.pipeline import missing_resources
 
 
@@ -54,9 +55,10 @@ def test_a_pipeline_outlives_a_full_card_and_a_killed_worker(tmp_path):
         assert "CPU=" in said and "write 'GPU' for 'gpu'" in said and not mistyped.done()
 
 
-def test_a_pipeline_is_shown_and_goes_on_from_parked_data(scheduler, tmp_path):
+def test_a_pipeline_is_shown_and_goes_on_from_a_handover_store(scheduler, tmp_path):
     client, inner, calls = scheduler, scheduler.cluster.scheduler, tmp_path / "calls"
     client.run_on_scheduler(monitor.dask_setup)
+    client.sync(extension.ensure_installed, client.scheduler, Draining)
     client.sync(client.scheduler.rig_park_in, folder=str(tmp_path))
     unlike = [{"resources": {"GPU": 1}}, {}]
     options = {"workers": unlike, "gpus": "none", "nthreads": 1, "host": "127.0.0.1"}
@@ -74,8 +76,8 @@ def test_a_pipeline_is_shown_and_goes_on_from_parked_data(scheduler, tmp_path):
         wait_until(lambda: re.search(line, fetch(client.dashboard_link, "rig")))
         first.drain()
     wait_until(lambda: "no worker can run it" in fetch(client.dashboard_link, "rig"))
-    (depot,) = inner.workers.values()
-    assert depot.name.startswith("parked-") and depot.has_what and not depot.processing
+    (store,) = inner.workers.values()
+    assert store.name.startswith("parked-") and store.has_what and not store.processing
     assert client.sync(client.scheduler.adaptive_target, target_duration=1000) == 1
     (tmp_path / "hurry").touch()
     with RigWorker(inner.address, name="second", dashboard=False, **options):
