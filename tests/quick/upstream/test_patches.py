@@ -1,11 +1,14 @@
 """The table of patches, and the function that applies one."""
 
+import re
+import runpy
 import types
 
 import pytest
 from distributed import SpecCluster
 from distributed.core import ConnectionPool
 from distributed.deploy import Cluster
+from support import ROOT
 
 from dask_rig import LocalRigCluster
 from dask_rig._upstream import patches
@@ -98,3 +101,18 @@ def test_a_needed_patch_that_failed_during_an_import_stops_the_start():
     when_imported("shutil", lambda: patches.apply(row("correctness", Has("shutil:gone"))))
     with pytest.raises(LaunchError, match="shutil:gone is missing"):
         LocalRigCluster(0, gpus="none", host="127.0.0.1", dashboard_address=None)
+
+
+def test_every_patch_is_applied_somewhere_and_is_in_the_docs():
+    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    assert set(re.findall(r"\bpatches\.([A-Z_]{2,})\b", source)) == set(patches.table())
+    generator = runpy.run_path(str(ROOT / "docs" / "generate.py"))
+    page = generator["CHANGES"].read_text()
+    assert generator["changes"]() == page, "run `make docs`"
+    assert all(patch.reason in page for patch in patches.table().values())
+
+
+def test_a_patch_of_an_optional_package_is_checked_only_where_that_is_installed():
+    broken = row("correctness", Has("shutil:gone"))
+    assert patches.failure_of(broken._replace(needs=("shutil",)))
+    assert not patches.failure_of(broken._replace(needs=("no_such_package",)))
