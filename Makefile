@@ -17,19 +17,18 @@ ON_OLDEST := tests/quick/upstream $(addprefix tests/slow/,deploy/test_cluster.py
 	launch/test_draining.py launch/test_restarts.py worker/test_spilling_workers.py \
 	worker/test_host_speed.py transfer/test_same_host.py pipeline/test_scheduling.py gang/test_gang.py)
 
-DATA_TESTS := $(addprefix tests/slow/,store transfer worker test_chaos.py)
+BENCHMARKS := startup spilling training training_feed programs moving pipeline resuming watching \
+	filling scaling
 
-.PHONY: demo test test-data test-quick test-cuda test-docs test-frameworks test-sites test-oldest \
-	test-old-torch lint docs bench soak hardware-pack hardware-check hardware-rehearsal
+.PHONY: demo test test-quick test-cuda test-docs test-frameworks test-sites test-oldest \
+	test-old-torch test-benchmarks lint docs bench soak hardware-pack hardware-check \
+	hardware-rehearsal
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS) $(addprefix --ignore=,$(DATA_TESTS))
-
-test-data: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS) $(DATA_TESTS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS)
 
 test-quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 $(TEST_FLAGS) tests/quick
@@ -71,21 +70,21 @@ docs: $(VENV)/.dev
 	$(BIN)/python docs/generate.py
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
 
+define run_benchmarks
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py $(1) || exit; done
+	tests/gpusim/gpusim run one -- $(BIN)/python benchmarks/status.py $(1)
+endef
+
 bench: $(VENV)/.dev $(PEER)/.ready $(RAY)/.ready
-	$(BIN)/python benchmarks/startup.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
-	$(BIN)/python benchmarks/spilling.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
-	$(BIN)/python benchmarks/training.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
-	$(BIN)/python benchmarks/training_feed.py --peer-python $(PEER)/bin/python $(BENCH_FLAGS)
-	$(BIN)/python benchmarks/programs.py $(BENCH_FLAGS)
-	$(BIN)/python benchmarks/moving.py --ray-python $(RAY)/bin/python $(BENCH_FLAGS)
-	$(BIN)/python benchmarks/pipeline.py --ray-python $(RAY)/bin/python $(BENCH_FLAGS)
-	$(BIN)/python benchmarks/watching.py
-	$(BIN)/python benchmarks/filling.py
-	$(BIN)/python benchmarks/scaling.py
-	tests/gpusim/gpusim run one -- $(BIN)/python benchmarks/status.py
+	$(call run_benchmarks,--peer-python $(PEER)/bin/python --ray-python $(RAY)/bin/python $(BENCH_FLAGS))
+
+# Only that each still runs, so without the peers, and with no figure checked.
+test-benchmarks: $(VENV)/.dev
+	$(call run_benchmarks,--tiny)
 
 soak: $(VENV)/.dev
 	tests/gpusim/gpusim run eight -- $(BIN)/python tests/chaos.py --faults 250 --seed $(or $(SEED),1)
+	$(BIN)/python tests/chaos_write.py --runs 200 --seed $(or $(SEED),1)000
 
 # For a GPU host with no network: pack here, for its Python, and copy the whole folder there.
 hardware-pack:

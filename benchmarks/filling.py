@@ -8,10 +8,10 @@ import sys
 import time
 
 from distributed import Client, LocalCluster
-from harness import medians, print_table
+from harness import medians, print_table, sized
 
 CORES = len(os.sched_getaffinity(0))
-TASKS = 16 * CORES
+TASKS = sized(16, 1) * CORES
 
 
 def count_primes(below):
@@ -43,4 +43,4 @@ if __name__ == "__main__":
         f"one worker of {CORES} threads": lambda: seconds_with("distributed.Nanny", {}, 1),
         f"auto: {count} workers": lambda: seconds_with("dask_rig.RigWorker", auto, count),
     }
-    print_table(f"{TASKS} pure-Python tasks", medians(contenders, 3), {"time": "s"})
+    print_table(f"{TASKS} pure-Python tasks", medians(contenders, sized(3, 1)), {"time": "s"})

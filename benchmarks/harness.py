@@ -1,6 +1,7 @@
 """What the benchmarks share: their arguments, and running a case beside the peer's."""
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -13,15 +14,36 @@ HERE = Path(__file__).resolve().parent
 GPUSIM = HERE.parent / "tests" / "gpusim" / "gpusim"
 
 
-def parse_arguments(description):
+def parse_arguments(description, **own):
+    """Every benchmark takes the same flags, so `make bench` can give all of them to each."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--peer-python", required=True, help="an interpreter with dask-cuda")
-    parser.add_argument("--repeat", type=int, default=5)
+    parser.add_argument("--peer-python", help="an interpreter with dask-cuda; else it is left out")
+    parser.add_argument("--ray-python", help="an interpreter with Ray; else it is left out")
+    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--tiny", action="store_true", help="once and small, to check that it runs")
     parser.add_argument("--real-gpus", type=int, metavar="N", help="use this host's N GPUs")
     parser.add_argument("--library", choices=["numba", "cupy"], help="whose arrays are spilled")
     parser.add_argument("--mebibytes", type=int, help="the size of each array that is spilled")
-    parser.add_argument("--only", help="run the sections whose titles contain this")
-    return parser.parse_args()
+    parser.add_argument("--only", default="", help="run the sections whose titles contain this")
+    for name, settings in own.items():
+        parser.add_argument(f"--{name}", **settings)
+    arguments, _ = parser.parse_known_args()
+    arguments.repeat = 1 if arguments.tiny else arguments.repeat
+    return arguments
+
+
+IS_TINY = "--tiny" in sys.argv
+
+
+def sized(full, tiny):
+    return tiny if IS_TINY else full
+
+
+def python_for(tool, arguments):
+    """None for a peer whose interpreter was not given."""
+    given = {"dask-cuda": arguments.peer_python, "Ray": arguments.ray_python}
+    python = given.get(tool, sys.executable)
+    return python and Path(python).absolute()
 
 
 def environment(machine=None, *simulator_flags):
@@ -41,8 +63,14 @@ def private_environment(home):
     return {**environment(), **ray, "HOME": str(home), "AWS_EC2_METADATA_DISABLED": "true"}
 
 
-def run_case(script, python, case, env):
-    command = [python, HERE / script, json.dumps({**case, "launched_at": time.time()})]
+def contender(script, python, case, env):
+    """What `medians` calls for one measurement, or None if there is no interpreter for it."""
+    return python and functools.partial(_run_case, script, python, case, env)
+
+
+def _run_case(script, python, case, env):
+    case = {**case, "tiny": IS_TINY, "launched_at": time.time()}
+    command = [python, HERE / script, json.dumps(case)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
     if done.returncode:
         sys.exit(f"{case} failed:\n{done.stderr}")
@@ -51,8 +79,9 @@ def run_case(script, python, case, env):
 
 def medians(contenders, repeat, warm_up=True):
     """Each contender's figures. They take turns, after one run each to warm the caches."""
+    contenders = {name: measure for name, measure in contenders.items() if measure}
     runs = {name: [] for name in contenders}
-    for turn in range(not warm_up, repeat + 1):
+    for turn in range(IS_TINY or not warm_up, repeat + 1):
         for name, measure in contenders.items():
             figures = measure()
             if turn:
@@ -70,7 +99,8 @@ def print_table(title, figures, units, higher_is_better=()):
     for name, own in figures.items():
         cells = []
         for key, value in own.items():
-            ratio = value / baseline[key] if key in higher_is_better else baseline[key] / value
+            over, under = (value, baseline[key])[:: 1 if key in higher_is_better else -1]
+            ratio = over / under if under else float("nan")
             digits = 2 if value < 100 else 0
             cells.append(f"{key} {value:7.{digits}f} {units[key]} ({ratio:5.2f}x)")
         print(f"  {name:38}{'   '.join(cells)}", flush=True)

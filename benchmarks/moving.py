@@ -1,27 +1,26 @@
 """One large array between the workers of a host, beside LocalCluster, Ray and a plain copy."""
 
-import argparse
-import functools
-import sys
 import tempfile
-from pathlib import Path
 
-from harness import medians, print_table, private_environment, run_case
+from harness import (
+    contender,
+    medians,
+    parse_arguments,
+    print_table,
+    private_environment,
+    python_for,
+)
 
 UNITS = {"speed": "GB/s", "copies": "", "time": "s"}
 
 
 def main(home):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ray-python", required=True, help="an interpreter with Ray")
-    parser.add_argument("--repeat", type=int, default=3)
-    arguments, _ = parser.parse_known_args()
+    arguments = parse_arguments(__doc__)
     env = {**private_environment(home), "CUDA_VISIBLE_DEVICES": ""}
 
     def case(tool, work):
-        python = Path(arguments.ray_python).absolute() if tool == "Ray" else sys.executable
         details = {"tool": tool, "work": work}
-        return functools.partial(run_case, "moving_case.py", python, details, env)
+        return contender("moving_case.py", python_for(tool, arguments), details, env)
 
     tools = "LocalCluster", "Ray", "dask-rig"
     sections = {

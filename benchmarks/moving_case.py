@@ -9,8 +9,8 @@ import numpy
 import psutil
 
 case = json.loads(sys.argv[1])
-SIZE = 2**28
-WORKERS = 2 if case["work"] == "send" else 8
+SIZE = 2**24 if case["tiny"] else 2**28
+WORKERS = 2 if case["work"] == "send" or case["tiny"] else 8
 
 
 def make(number):
@@ -107,7 +107,7 @@ def broadcast(side):
     shared = side.put(array)
     assert side.get([side.on(worker, look, shared) for worker in range(WORKERS)]) == [3] * WORKERS
     seconds = time.perf_counter() - started
-    time.sleep(3)
+    time.sleep(0.1 if case["tiny"] else 3)
     return {"copies": (memory() - before) / SIZE, "time": seconds}
 
 

@@ -3,7 +3,6 @@
 Each program is timed whole, with its start and its end, in a network namespace of its own.
 """
 
-import argparse
 import contextlib
 import functools
 import json
@@ -16,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import psutil
-from harness import HERE, private_environment
+from harness import HERE, parse_arguments, private_environment, python_for, sized
 from PIL import Image
 
 CASES = {
@@ -24,6 +23,7 @@ CASES = {
     "A step of 50 ms, for a GPU": {"partitions": 200, "rows": 16, "seconds": 0.05},
     "A step of 200 ms, for a GPU": {"partitions": 50, "rows": 64, "seconds": 0.2},
 }
+TINY_CASES = {"A tiny case": {"partitions": 4, "rows": 4, "seconds": None}}
 UNITS = {"program": "s", "pipeline": "s", "busy": "%", "waiting": "at most", "memory": "MiB"}
 ISOLATED = [
     "unshare",
@@ -39,7 +39,7 @@ ISOLATED = [
 def write_images(folder):
     folder.mkdir()
     random = np.random.default_rng(0)
-    for number in range(500):
+    for number in range(sized(500, 8)):
         blots = Image.fromarray(random.integers(0, 256, (16, 16, 3), "uint8"))
         blots.resize((256, 256), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg")
 
@@ -99,30 +99,30 @@ def compare(title, contenders, repeat):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ray-python", required=True, help="with ray[data], torch and pillow")
-    parser.add_argument("--repeat", type=int, default=3, help="with 1, caches may be cold")
-    parser.add_argument("--only", default="", help="run the sections whose titles contain this")
-    arguments, _ = parser.parse_known_args()
+    arguments = parse_arguments(__doc__)
     programs = {
-        "Ray Data": (Path(arguments.ray_python).absolute(), "with_ray_data"),
+        "Ray Data": (python_for("Ray", arguments), "with_ray_data"),
         "plain Dask": (sys.executable, "with_plain_dask"),
-        "map_batches": (sys.executable, "with_dask_rig"),
+        "to_parquet": (sys.executable, "with_to_parquet"),
+        "write": (sys.executable, "with_write"),
     }
+    programs = {name: each for name, each in programs.items() if each[0]}
     with tempfile.TemporaryDirectory() as scratch:
         write_images(images := Path(scratch, "images"))
 
         def measure(program, case):
             return functools.partial(run, *program, images, case)
 
-        for title, case in CASES.items():
+        for title, case in sized(CASES, TINY_CASES).items():
             if arguments.only.lower() in title.lower():
                 contenders = {name: measure(each, case) for name, each in programs.items()}
                 if len(compare(title, contenders, arguments.repeat)) > 1:
                     sys.exit("the programs' labels differ")
         if arguments.only.lower() in (title := "map_batches by size, with a step of 10 ms").lower():
-            cases = {n: {"partitions": n, "rows": 4, "seconds": 0.01} for n in (200, 2000)}
-            ours = programs["map_batches"]
+            cases = {
+                n: {"partitions": n, "rows": 4, "seconds": 0.01} for n in sized((200, 2000), (4,))
+            }
+            ours = programs["to_parquet"]
             sizes = {f"{n} partitions": measure(ours, case) for n, case in cases.items()}
             compare(title, sizes, arguments.repeat)
 

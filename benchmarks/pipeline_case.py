@@ -10,7 +10,17 @@ from pipeline_work import RESULT, Step, decode, decode_to_frame
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
-def with_dask_rig(paths, rows, seconds, out):
+def with_to_parquet(*case):
+    with_dask_rig(lambda results, out: results.to_parquet(out, write_index=False), *case)
+
+
+def with_write(*case):
+    import dask_rig
+
+    with_dask_rig(lambda results, out: dask_rig.write(results, out), *case)
+
+
+def with_dask_rig(save, paths, rows, seconds, out):
     from dask_rig import LocalRigCluster, map_batches  # isort: skip
 
     import dask
@@ -24,7 +34,7 @@ def with_dask_rig(paths, rows, seconds, out):
     settings = {"gpus": "none", "nthreads": 1, "dashboard_address": None}
     with LocalRigCluster(workers=workers, **settings) as cluster, Client(cluster):
         results = map_batches(images, Step, init_args=(seconds,), meta=RESULT)
-        results.to_parquet(out, write_index=False)
+        save(results, out)
 
 
 @functools.cache

@@ -1,11 +1,9 @@
 """Ordinary programs beside LocalCluster, as installed and with its allocator set as ours is."""
 
-import argparse
-import functools
 import statistics
 import sys
 
-from harness import environment, medians, run_case
+from harness import contender, environment, medians, parse_arguments
 
 DATA_PROGRAMS = "anomaly", "stencil", "reversal", "rechunk", "groupby", "shuffle", "broadcast"
 KEEPING = {
@@ -17,22 +15,24 @@ SWITCHES = "keep_freed_memory", "same_host_transfers", "shuffle_in_memory"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeat", type=int, default=3)
-    parser.add_argument("--programs", nargs="+", help="run only these")
-    parser.add_argument("--switches", action="store_true", help="also with each one off in turn")
-    arguments, _ = parser.parse_known_args()
+    arguments = parse_arguments(
+        __doc__,
+        programs={"nargs": "+", "help": "run only these"},
+        switches={"action": "store_true", "help": "also with each one off in turn"},
+    )
 
     def case(tool, variables=None, **options):
         details = {"tool": tool, "options": options, "only": arguments.programs}
         env = {**environment(), "CUDA_VISIBLE_DEVICES": ""}
         details["environ"] = variables or {}
-        return functools.partial(run_case, "programs_case.py", sys.executable, details, env)
+        return contender("programs_case.py", sys.executable, details, env)
 
     sides = {
         "LocalCluster": case("local"),
         "with MALLOC_*": case("local", KEEPING),
         "dask-rig": case("dask-rig"),
+        # These leave no memory outside the workers' limits, which is where shuffles keep shards.
+        "default limits": case("dask-rig", memory_limit="auto"),
     }
     for switch in SWITCHES if arguments.switches else ():
         sides[f"no {switch}"] = case("dask-rig", **{switch: False})

@@ -16,7 +16,8 @@ from distributed import Client, wait
 
 case = json.loads(sys.argv[1])
 MiB = 2**20
-PARTS, ROWS = 16, 1_000_000
+SHRINK = 16 if case["tiny"] else 1
+PARTS, ROWS = 16 // min(SHRINK, 4), 1_000_000 // SHRINK
 
 
 def persisted(collection):
@@ -32,6 +33,7 @@ def ramp(shape, chunks):
         rows, columns = (numpy.arange(*span, dtype=float) for span in place)
         return rows[:, None] % 8 + columns % 4
 
+    shape = shape[0] // min(SHRINK, 4), shape[1] // SHRINK
     chunks = da.core.normalize_chunks(chunks, shape)
     return persisted(da.map_blocks(block, chunks=chunks, meta=numpy.empty((0, 0))))
 
@@ -78,7 +80,7 @@ def reversal(client):
 
 def rechunk(client):
     x = ramp((16384, 8192), (512, 8192))
-    return x.rechunk((16384, 256), method="p2p").mean().compute, 5.0
+    return x.rechunk((-1, 256), method="p2p").mean().compute, 5.0
 
 
 def groupby(client):
@@ -102,7 +104,7 @@ def shuffle(client):
 
 
 def broadcast(client):
-    array = numpy.arange(2**26, dtype=float)
+    array = numpy.arange(2**26 // SHRINK, dtype=float)
 
     def work():
         copy = client.scatter(array, broadcast=True, hash=False)
@@ -113,10 +115,12 @@ def broadcast(client):
 
 
 def tiny(client):
-    def work():
-        return sum(client.gather(client.map(abs, range(-1500, 0), pure=False)))
+    count = 1500 // SHRINK
 
-    return work, 1500 * 1501 // 2
+    def work():
+        return sum(client.gather(client.map(abs, range(-count, 0), pure=False)))
+
+    return work, count * (count + 1) // 2
 
 
 PROGRAMS = anomaly, stencil, reversal, rechunk, groupby, shuffle, broadcast, tiny
@@ -164,7 +168,7 @@ def main():
             gc.collect()
             while client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)):
                 time.sleep(0.02)
-        time.sleep(5)
+        time.sleep(5 / SHRINK)
         return {**figures, "peak": memory.peak, "rest": memory.now()}
 
 

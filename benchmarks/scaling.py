@@ -6,6 +6,7 @@ The real fleet and scheduler_view run against an imagined queue and scheduler, w
 import asyncio
 import gc
 import statistics
+import sys
 import time
 from types import SimpleNamespace
 
@@ -90,7 +91,7 @@ async def measure(jobs, repeat=REPEAT):
 
 if __name__ == "__main__":
     print(f"\nOne decision, with {WORKERS_PER_JOB} workers to a job")
-    for jobs in (125, 250, 500, 1000, 2000):
+    for jobs in (4,) if "--tiny" in sys.argv else (125, 250, 500, 1000, 2000):
         cells = (
             f"{kind} {spent * 1e3:6.2f} ms ({spent / jobs * 1e6:4.1f} us a job)"
             for kind, spent in zip(

@@ -1,10 +1,15 @@
 """Spilling speed beside dask-cuda and bare driver calls, and its cost as keys multiply."""
 
-import functools
-import sys
-from pathlib import Path
-
-from harness import HERE, environment, medians, parse_arguments, print_table, run_case
+from harness import (
+    HERE,
+    contender,
+    environment,
+    medians,
+    parse_arguments,
+    print_table,
+    python_for,
+    sized,
+)
 
 # Slow, so that the simulator's own copying fits within it.
 LINK_GBPS = 0.5
@@ -16,14 +21,13 @@ def main():
     env = environment(None if arguments.real_gpus else "one")
     arrays = {
         "library": arguments.library or ("cupy" if arguments.real_gpus else "numba"),
-        "mebibytes": arguments.mebibytes or (512 if arguments.real_gpus else 32),
+        "mebibytes": arguments.mebibytes or (512 if arguments.real_gpus else sized(32, 2)),
     }
     arrays["kernels"] = bool(arguments.real_gpus) and arrays["library"] == "cupy"
 
     def case(tool, env=env, **details):
-        python = Path(arguments.peer_python).absolute() if tool == "dask-cuda" else sys.executable
         details = {"tool": tool, "examples": str(HERE.parent / "examples"), **arrays, **details}
-        return functools.partial(run_case, "spilling_case.py", python, details, env)
+        return contender("spilling_case.py", python_for(tool, arguments), details, env)
 
     size, where = arrays["mebibytes"], "a real GPU" if arguments.real_gpus else "the simulator"
     tools = ("dask-cuda", "dask-rig")
@@ -35,7 +39,7 @@ def main():
             tool: case(tool, work="compute") for tool in tools
         },
         "One set, get and delete, each of which spills": {
-            f"{keys:,} keys": case("store", keys=keys) for keys in (10_000, 100_000)
+            f"{keys:,} keys": case("store", keys=keys) for keys in sized((10_000, 100_000), (100,))
         },
     }
     if arguments.real_gpus:
@@ -62,7 +66,7 @@ def main():
             "dask-rig": case("dask-rig", slow, work="send", options=pair),
         }
     for title, contenders in sections.items():
-        if (arguments.only or "").lower() in title.lower():
+        if arguments.only.lower() in title.lower():
             print_table(title, medians(contenders, arguments.repeat), UNITS, ["speed"])
 
 

@@ -4,9 +4,8 @@ import functools
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-from harness import environment, medians, parse_arguments, print_table, run_case
+from harness import contender, environment, medians, parse_arguments, print_table, python_for, sized
 
 UNITS = {"start": "s", "restart": "s", "memory": "MiB", "throughput": "tasks/s"}
 NO_DASHBOARD = {"dashboard_address": None}
@@ -27,21 +26,18 @@ def help_seconds(with_rig):
 
 def main():
     arguments = parse_arguments(__doc__)
-    gpus = arguments.real_gpus or 8
-    gpu_env = environment(None if arguments.real_gpus else "eight")
+    gpus = arguments.real_gpus or sized(8, 2)
+    gpu_env = environment(None if arguments.real_gpus else sized("eight", "two"))
     cpu_env = {**environment(), "CUDA_VISIBLE_DEVICES": ""}
 
     def on_gpus(tool, options, **case):
-        python = str(Path(arguments.peer_python).absolute()) if tool == "dask-cuda" else None
         case = {"tool": tool, "workers": gpus, "options": options, **case}
-        return functools.partial(
-            run_case, "startup_case.py", python or sys.executable, case, gpu_env
-        )
+        return contender("startup_case.py", python_for(tool, arguments), case, gpu_env)
 
     def on_cpus(tool, count, **case):
         options = {"n_workers": count, "threads_per_worker": 1, **NO_DASHBOARD}
         case = {"tool": tool, "workers": count, "options": options, **case}
-        return functools.partial(run_case, "startup_case.py", sys.executable, case, cpu_env)
+        return contender("startup_case.py", sys.executable, case, cpu_env)
 
     def beside_peer(options, **case):
         return {
@@ -57,7 +53,9 @@ def main():
         f"Plain, {where}": beside_peer(NO_DASHBOARD, restart=True),
         f"With torch pre-imported, {where}": beside_peer({**NO_DASHBOARD, "pre_import": "torch"}),
         f"With the dashboard, {where}": beside_peer({"dashboard_address": "127.0.0.1:0"}),
-        "Many CPU workers": {f"{n} workers": on_cpus("dask-rig-cpu", n) for n in (8, 80)},
+        "Many CPU workers": {
+            f"{n} workers": on_cpus("dask-rig-cpu", n) for n in sized((8, 80), (2,))
+        },
         "Small tasks, 4 CPU workers": {
             "LocalCluster": on_cpus("local", 4, throughput=True),
             "dask-rig": on_cpus("dask-rig-cpu", 4, throughput=True),
@@ -69,7 +67,7 @@ def main():
     }
     print(f"Medians of {arguments.repeat}. Ratios are to each first row; higher is better.")
     for title, contenders in sections.items():
-        if (arguments.only or "").lower() in title.lower():
+        if arguments.only.lower() in title.lower():
             print_table(title, medians(contenders, arguments.repeat), UNITS, ["throughput"])
 
 

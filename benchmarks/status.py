@@ -9,11 +9,12 @@ import urllib.request
 
 from distributed import Client
 from distributed.scheduler import WorkerState
+from harness import sized
 
 from dask_rig import LocalRigCluster
 
 GPUS_PER_HOST = 8
-REPEAT = 7
+REPEAT, WORKERS = sized((7, 1000), (1, 10))
 
 
 def add_copies(dask_scheduler, count):
@@ -72,12 +73,12 @@ def measure(cluster, client):
 def main():
     with LocalRigCluster(1, dashboard_address=None) as cluster, Client(cluster) as client:
         small = measure(cluster, client)
-        client.run_on_scheduler(add_copies, count=1000)
+        client.run_on_scheduler(add_copies, count=WORKERS)
         try:
             large = measure(cluster, client)
         finally:
             client.run_on_scheduler(remove_copies)
-    print(f"\n{'Milliseconds':34}{'1 worker':>10}{'1,000':>10}")
+    print(f"\n{'Milliseconds':34}{'1 worker':>10}{WORKERS:10,}")
     for name in small:
         print(f"  {name:32}{small[name]:10.1f}{large[name]:10.1f}")
 

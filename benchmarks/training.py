@@ -7,11 +7,11 @@ import time
 
 import training_case
 from distributed import Client
-from harness import HERE, environment, medians, parse_arguments, print_table
+from harness import HERE, environment, medians, parse_arguments, print_table, sized
 
 from dask_rig import LocalRigCluster, gang
 
-RANKS = 4
+RANKS = sized(4, 2)
 
 
 def timed(launch):
@@ -36,6 +36,6 @@ def as_gang():
 
 if __name__ == "__main__":
     title, arguments = f"Training on {RANKS} ranks, with gloo", parse_arguments(__doc__)
-    if (arguments.only or "").lower() in title.lower():
+    if arguments.only.lower() in title.lower():
         contenders = {"torchrun": lambda: timed(under_torchrun), "gang.run": as_gang}
         print_table(title, medians(contenders, arguments.repeat), {"launch": "s", "step": "ms"})

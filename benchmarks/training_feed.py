@@ -5,7 +5,7 @@ import time
 
 import dask.array
 from distributed import Client
-from harness import medians, parse_arguments, print_table
+from harness import medians, parse_arguments, print_table, sized
 
 from dask_rig import LocalRigCluster, gang
 
@@ -36,11 +36,11 @@ def measure(client, data, feed):
 
 if __name__ == "__main__":
     title, arguments = "Feeding a rank 512 MiB in 32 partitions", parse_arguments(__doc__)
-    if (arguments.only or "").lower() in title.lower():
+    if arguments.only.lower() in title.lower():
         options = {"gpus": "none", "pre_import": "torch", "dashboard_address": None}
         with LocalRigCluster(1, **options) as cluster, Client(cluster) as client:
             generator = dask.array.random.default_rng(0)
-            data = generator.random((2**17, 1024), "f4", chunks=(2**12, -1)).persist()
+            data = generator.random((sized(2**17, 2**13), 1024), "f4", chunks=(2**12, -1)).persist()
             contenders = {n: functools.partial(measure, client, data, f) for n, f in FEEDS.items()}
             print_table(
                 title, medians(contenders, arguments.repeat), {"epoch": "s", "waiting": "%"}

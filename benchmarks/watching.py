@@ -7,10 +7,11 @@ from pathlib import Path
 
 import psutil
 from distributed import Client
+from harness import sized
 
 from dask_rig import LocalRigCluster
 
-SECONDS = 20
+SECONDS = sized(20, 0.5)
 
 
 def hold(gibibytes, children):
@@ -27,14 +28,14 @@ def cpu_seconds(process):
 
 def main():
     print("\nA keeper's share of one core")
-    for gibibytes, children in [(0, 0), (4, 0), (1, 8)]:
+    for gibibytes, children in sized([(0, 0), (4, 0), (1, 8)], [(0, 1)]):
         with (
             LocalRigCluster(1, gpus="none", dashboard_address=None) as cluster,
             Client(cluster) as client,
         ):
             client.submit(hold, gibibytes, children).result()
             keeper = psutil.Process(cluster.workers["cpu0"].pid).parent()
-            time.sleep(3)
+            time.sleep(sized(3, 0))
             before = cpu_seconds(keeper)
             time.sleep(SECONDS)
             share = (cpu_seconds(keeper) - before) / SECONDS

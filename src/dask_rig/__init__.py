@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from dask_rig.writing.api import write
     from dask_rig.writing.report import WriteReport, bad_rows, read_report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BadRow",

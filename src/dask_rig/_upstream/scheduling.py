@@ -90,6 +90,11 @@ def is_placed_by_shuffle(task: TaskState) -> bool:
     return any(id_from_key(each.key) for each in task.dependencies)
 
 
+def fills_a_shuffle(task: TaskState) -> bool:
+    """P2P's transfers and barrier return a number. Their real results are in the workers' buffers."""
+    return any(id_from_key(each.key) for each in (task, *task.dependents))
+
+
 def replace_by_value(scheduler: Scheduler, task: TaskState, pickled: bytes) -> None:
     """From now on it needs no inputs, and running it gives this value."""
     task.run_spec = Task(task.key, pickle.loads, pickled)

@@ -482,3 +482,21 @@ def test_a_slow_writer_is_named(site):
     (shown,) = wait_until(lambda: [s for s in site.steps() if s["bottleneck"] == "writer"])
     future.cancel()
     assert "writing" in shown["text"]
+
+
+def test_a_shuffle_after_a_step_is_refilled_when_its_workers_are_lost(site):
+    """Its transfers have small results too, and must not be taken for finished writes."""
+    seen.may_run.clear()
+    site.add("gpu1", GPU)
+    data = frame(20)
+    job = site.client.compute(map_batches(data, stall_at_the_end, meta=data).shuffle("x"))
+    tasks = site.scheduler.tasks
+
+    def transferred():
+        return sum("transfer" in str(t.key) and t.state == "memory" for t in list(tasks.values()))
+
+    wait_until(lambda: transferred() >= 17)
+    time.sleep(0.5)  # Long enough for their results to be copied, were that done.
+    site.remove("cpu0", "cpu1")
+    seen.may_run.set()
+    assert sorted(job.result(60).x) == list(range(40))

@@ -42,7 +42,8 @@ class SmallResults:
     ) -> None:
         if finish == "memory" and task.dependencies and not task.actor:
             library, dot, _ = str(details.get("typename")).partition(".")
-            if task.nbytes <= _MOST_BYTES and (library in _PLAIN or not dot):
+            is_plain = task.nbytes <= _MOST_BYTES and (library in _PLAIN or not dot)
+            if is_plain and not upstream.fills_a_shuffle(task):
                 self._new.add(task)
                 if not self._is_copying:
                     self._is_copying = True
