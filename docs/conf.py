@@ -7,7 +7,13 @@ import dask_rig
 project, version = "dask-rig", dask_rig.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 root_doc, html_theme = "README", "furo"
-include_patterns = ["README.md", "docs/*.md", "dropin/README.md", "tests/gpusim*/README.md"]
+include_patterns = [
+    "README.md",
+    "CHANGELOG.md",
+    "docs/*.md",
+    "dropin/README.md",
+    "tests/gpusim*/README.md",
+]
 exclude_patterns = [".*", "build"]
 myst_heading_anchors = 3
 # Docstrings are plain text, with `code` in single backquotes.
@@ -21,7 +27,7 @@ def add_contents(app, name, source):
         rows = source[0].partition("## Pages")[2].splitlines()
         pages = [row.partition("](")[2].partition(".md")[0] for row in rows if "](" in row]
         source[0] += "\n".join(["\n```{toctree}\n:hidden:\n", *pages, "```"])
-    elif not name.startswith("docs/"):
+    elif not name.startswith(("docs/", "CHANGELOG")):
         source[0] = "---\norphan: true\n---\n" + source[0]
 
 

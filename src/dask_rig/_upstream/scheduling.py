@@ -91,7 +91,7 @@ def is_placed_by_shuffle(task: TaskState) -> bool:
 
 
 def fills_a_shuffle(task: TaskState) -> bool:
-    """P2P's transfers and barrier return a number. Their real results are in the workers' buffers."""
+    """P2P's transfers and barrier return a number, and leave their rows in workers' buffers."""
     return any(id_from_key(each.key) for each in (task, *task.dependents))
 
 

@@ -24,6 +24,8 @@ _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 120.0
 # A further instance is made only while the worker would stay below this share of its memory limit.
 _MEMORY_SHARE = 0.5
+# A call that has taken the first share is stopped at the second, before its worker is killed.
+_CALL_SHARE, _DANGEROUS_SHARE = 0.2, 0.85
 
 
 class StepInstances:
@@ -62,8 +64,6 @@ class InstanceCache:
         self._is_watching = False
         #: With no worker, the factory's own.
         self.tally: Tally | None = None
-        if worker is None:
-            weakref.finalize(self, _close_all, self._steps)
 
     @contextlib.contextmanager
     def using(self, factory: StepFactory) -> Iterator[StepInstances]:
@@ -88,7 +88,11 @@ class InstanceCache:
                 own.partitions_left = 0 if has_failed else own.partitions_left - 1
                 # No scheduler will say that it is over, and the factory may be freed only later.
                 if not (self._worker or own.users) and own.partitions_left <= 0:
-                    _close_all(self._steps)
+                    self.close()
+
+    def close(self) -> None:
+        while self._steps:
+            self._steps.popitem()[1].close()
 
     def take(self, own: StepInstances, factory: StepFactory) -> Instance:
         """An instance that nobody else calls until it is given back."""
@@ -113,9 +117,15 @@ class InstanceCache:
         if own.placement.is_isolated:
             from dask_rig.pipeline.isolation import IsolatedInstance
 
-            return IsolatedInstance(factory)
+            return IsolatedInstance(factory, self._is_overgrown)
         has_one_thread = bool(self._worker and self._worker.state.nthreads == 1)
         return LocalInstance(factory, is_only_one=own.is_single or has_one_thread)
+
+    def _is_overgrown(self, taken: int) -> bool:
+        limit = self._worker and self._worker.memory_manager.memory_limit
+        if not limit or taken < _CALL_SHARE * limit:
+            return False
+        return bool(self._memory_in_use() > _DANGEROUS_SHARE * limit)
 
     def _memory_in_use(self) -> int:
         instances = [each for own in list(self._steps.values()) for each in own.made]
@@ -201,11 +211,6 @@ def _free(steps: list[StepInstances]) -> None:
         give_back_memory()
 
 
-def _close_all(steps: dict[str, StepInstances]) -> None:
-    while steps:
-        steps.popitem()[1].close()
-
-
 _caches: "weakref.WeakKeyDictionary[Worker | StepFactory, InstanceCache]"
 _caches = weakref.WeakKeyDictionary()
 _caches_lock = threading.Lock()
@@ -217,4 +222,5 @@ def cache_for(worker: Worker | None, factory: StepFactory) -> InstanceCache:
             _caches[owner] = InstanceCache(worker)
             if worker is None:
                 _caches[owner].tally = without_a_cluster.start(factory.placement)
+                weakref.finalize(factory, _caches[owner].close)
         return _caches[owner]

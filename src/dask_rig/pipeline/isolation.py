@@ -7,6 +7,7 @@ would lose its results and its other tasks, and count against each of those.
 import contextlib
 import dataclasses
 import faulthandler
+import math
 import multiprocessing.connection
 import os
 import pickle
@@ -22,6 +23,7 @@ from typing import Any
 import cloudpickle
 import dask.config
 import psutil
+from dask.utils import format_bytes
 from tblib import pickling_support
 
 from dask_rig.errors import RigError, StepCrashError, StepTimeoutError
@@ -34,7 +36,7 @@ from dask_rig.process.interpreter import python_command
 
 Connection = multiprocessing.connection.Connection
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.02
 _EXIT_SECONDS = 30.0
 _STACK_SECONDS = 0.2
 # cuCtxSynchronize's answers where all is well, or where the process has no context or driver.
@@ -42,7 +44,9 @@ _NOT_BROKEN = (0, 3, 100, 201, cuda_driver.NOT_SUPPORTED)
 
 
 class IsolatedInstance(Instance):
-    def __init__(self, factory: StepFactory) -> None:
+    def __init__(self, factory: StepFactory, is_overgrown: Callable[[int], bool]) -> None:
+        """`is_overgrown` says whether a call that has taken so many bytes endangers the worker."""
+        self._is_overgrown = is_overgrown
         # A copy: with no cluster, the instance is closed when the graph's own factory is freed.
         self._factory = dataclasses.replace(factory, log=None)
         self._process: subprocess.Popen[bytes] | None = None
@@ -65,19 +69,21 @@ class IsolatedInstance(Instance):
                 process_group=0,  # So that what the step has started is stopped with it.
             )
         try:
-            self._request((dict(dask.config.config), self._factory), None)
+            self._request((dict(dask.config.config), self._factory))
         except BaseException:
             self._stop()
             raise
 
     def call(self, rows: Any) -> Any:
-        return self._request(rows, self._factory.placement.timeout)
+        return self._request(rows, self._factory.placement.timeout, self.memory_outside())
 
-    def _request(self, message: Any, timeout: float | None) -> Any:
+    def _request(
+        self, message: Any, timeout: float | None = None, memory_before: float = math.inf
+    ) -> Any:
         pickled = cloudpickle.dumps(message)
         try:
             self._connection.send_bytes(pickled)
-            self._wait_for_answer(timeout)
+            self._wait_for_answer(timeout, memory_before)
             answer = self._connection.recv_bytes()
         except (EOFError, ConnectionError):
             raise self._crash() from None
@@ -91,9 +97,9 @@ class IsolatedInstance(Instance):
             raise error
         return result
 
-    def _wait_for_answer(self, timeout: float | None) -> None:
+    def _wait_for_answer(self, timeout: float | None, memory_before: float) -> None:
         assert self._process is not None
-        deadline = time.monotonic() + (timeout or float("inf"))
+        deadline = time.monotonic() + (timeout or math.inf)
         while not self._connection.poll(max(0, min(_POLL_SECONDS, deadline - time.monotonic()))):
             if self._process.poll() is not None:
                 raise EOFError  # A fork of it holds the connection open.
@@ -101,6 +107,13 @@ class IsolatedInstance(Instance):
                 error = StepTimeoutError(f"the call did not return within timeout={timeout:g} s")
                 error.add_note(self.stack())
                 raise error
+            if (taken := self.memory_outside() - memory_before) > 0 and self._is_overgrown(
+                int(taken)
+            ):
+                raise StepCrashError(
+                    f"the call was stopped after it took {format_bytes(int(taken))}, which brought "
+                    "its worker close to its memory limit"
+                )
 
     def _crash(self) -> StepCrashError:
         assert self._process is not None

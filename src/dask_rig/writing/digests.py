@@ -3,12 +3,15 @@
 Dask's tokens will not do: they follow line numbers and paths, and some are random.
 """
 
+import argparse
 import collections
 import contextlib
+import dataclasses
 import dis
 import functools
 import hashlib
 import os
+import pathlib
 import re
 import site
 import sys
@@ -40,6 +43,7 @@ _NOT_CODE = re.compile(
     r"__(dict|weakref|doc|module|firstlineno|static_attributes|slotnames|annotat\w+|dataclass_\w+)__"
     r"|_abc_impl|_value2member_map_"
 )
+_RECORDS = (argparse.Namespace, types.SimpleNamespace)
 _WRAPPERS = [
     (staticmethod, "__func__"),
     (classmethod, "__func__"),
@@ -83,6 +87,16 @@ def is_own_module(name: str | None) -> bool:
     """The script, or a module that was not installed as a library."""
     path = getattr(sys.modules.get(name or ""), "__file__", None)
     return name == "__main__" or bool(path and _is_own_file(path))
+
+
+def of_installed_source(step: Any) -> Digest:
+    """A step's own file, if it is in an installed package, whose code is otherwise not read."""
+    step = getattr(step, "func", step)
+    module = getattr(step if hasattr(step, "__qualname__") else type(step), "__module__", None)
+    path = getattr(sys.modules.get(module or ""), "__file__", None)
+    if is_own_module(module) or not (path and path.endswith(".py") and os.path.isfile(path)):
+        return of_bytes("")
+    return of_bytes("source", pathlib.Path(path).read_bytes())
 
 
 class Digester:
@@ -236,7 +250,7 @@ class Digester:
                 continue
             seen.add(id(own))
             for name in loaded if own is namespace else others:
-                value = own.get(name)
+                value = _used_part(own.get(name), loaded[name] if own is namespace else {None})
                 if isinstance(value, types.ModuleType) and is_own_module(value.__name__):
                     namespaces.append(vars(value))
                 elif name in own and not name.startswith("__"):
@@ -264,17 +278,40 @@ def _is_imported_own(name: str) -> bool:
     return name != "__main__" and name in sys.modules and is_own_module(name)
 
 
+def _used_part(value: Any, selectors: set[Any]) -> Any:
+    """Of settings such as `args`, those that the code reads: others may be the cluster's size."""
+    is_record = isinstance(value, _RECORDS) or dataclasses.is_dataclass(value)
+    fields = value if type(value) is dict else getattr(value, "__dict__", {}) if is_record else {}
+    kind = "item" if type(value) is dict else "attribute"
+    if isinstance(value, type) or not all(s and s[0] == kind and s[1] in fields for s in selectors):
+        return value
+    return {name: fields[name] for _, name in selectors}
+
+
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
-    """The globals that it reads; and its attributes and imports, which may be a module's."""
-    loaded, others = [], []
-    for each in dis.get_instructions(code):
+def _names_in(code: types.CodeType) -> tuple[dict[str, set[Any]], list[str]]:
+    """The globals that it reads; and its attributes and imports, which may be a module's.
+
+    With each global are the attributes and constant items taken from it, or None for other uses.
+    """
+    loaded: dict[str, set[Any]] = collections.defaultdict(set)
+    others, steps = [], list(dis.get_instructions(code))
+    for at, each in enumerate(steps):
         if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            loaded.append(each.argval)
+            loaded[each.argval].add(_selector(*steps[at + 1 : at + 3]))
         elif each.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_NAME", "IMPORT_FROM"):
             others.append(each.argval)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            inner = _names_in(constant)
-            loaded, others = loaded + inner[0], others + inner[1]
-    return list(dict.fromkeys(loaded)), list(dict.fromkeys(others))
+            inner, more = _names_in(constant)
+            others += more
+            for name, selectors in inner.items():
+                loaded[name] |= selectors
+    return dict(loaded), list(dict.fromkeys(others))
+
+
+def _selector(first: dis.Instruction, *second: dis.Instruction) -> tuple[str, Any] | None:
+    if first.opname == "LOAD_ATTR":
+        return "attribute", first.argval
+    is_item = first.opname == "LOAD_CONST" and [s.opname for s in second] == ["BINARY_SUBSCR"]
+    return ("item", first.argval) if is_item else None

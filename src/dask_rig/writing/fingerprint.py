@@ -10,7 +10,7 @@ from typing import Any
 from dask_rig._upstream.graphs import Alias, DataNode, GraphNode, Task, TaskRef, fused_parts
 from dask_rig.pipeline.layer import placement_in
 from dask_rig.writing import inputs
-from dask_rig.writing.digests import TOKEN, Digest, Digester, combine, of_bytes
+from dask_rig.writing.digests import TOKEN, Digest, Digester, combine, of_bytes, of_installed_source
 
 Graph = Mapping[Any, GraphNode]
 
@@ -148,7 +148,8 @@ class _Walk:
             return self._shape_of_fused(*parts, fused)
         if placement := placement_in(node):
             # Where and in what batches it runs, and its limits, may change from run to run.
-            digest = self.digester.of(pickle.loads(node.args[1]))
+            step, arguments = pickle.loads(node.args[1])
+            digest = combine("", [self.digester.of([step, arguments]), of_installed_source(step)])
             self.add(f"the step {placement.name} or its arguments", digest)
             self.argument_paths.update(digest.paths)
             computed = [each for each in node.args if isinstance(each, TaskRef)]

@@ -100,7 +100,8 @@ class Output:
                 raise self._mixing(old, new, len(finished), can_keep)
         elif changes:
             finished = {}
-        if old and not changes and not old.is_being_cleared:
+        # A Zarr store is made anew, so a leftover task's marker could stand for a deleted chunk.
+        if old and not changes and not old.is_being_cleared and (finished or not sink.entries):
             new = old
         self.folder.remove(f"{PERMITS}/{n}" for n in self.folder.sizes(PERMITS) if n != new.run)
         if old and not finished:

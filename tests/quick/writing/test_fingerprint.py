@@ -7,7 +7,7 @@ import sys
 import pytest
 
 SCRIPT = '''
-import dataclasses, enum, functools, json, pathlib, re, sys, threading
+import argparse, dataclasses, enum, functools, json, pathlib, re, sys, threading
 import dask, dask.array as da, dask.bag as db, dask.dataframe as dd
 import numpy as np, pandas as pd, xarray as xr
 import helpers
@@ -15,6 +15,7 @@ from dask_rig import map_batches
 from dask_rig.writing.fingerprint import fingerprint_of
 from dask_rig.writing.graph import WriteGraph
 #unrelated
+args, CONFIG = argparse.Namespace(gain=1, workers=2), {"bias": 1, "queue": "a"}
 SCALE, WORDS, PATTERN = 2, {"a", "b", "c", "d"}, re.compile("a+")
 
 
@@ -48,7 +49,7 @@ class Model:
         return helpers.clean(batch) if "x" in {"x", "y", "z"} else PATTERN
 
     def __call__(self, batch):
-        return self.clean(batch) * SCALE + table()[len(WORDS)]
+        return self.clean(batch) * SCALE + table()[len(WORDS)] * args.gain + CONFIG["bias"]
 
 
 def step(data, meta):
@@ -115,6 +116,8 @@ def test_unrelated_edits_change_nothing(parts_of):
         ("#unrelated", "\n\nclean = 'another name'\ndef other():\n    pass\n"),
         ("A model.", "A better description."),
         ("return 0", "return 1"),
+        ("workers=2", "workers=9"),
+        ('"queue": "a"', '"queue": "b"'),
         ("def clean(batch):\n    return", "def clean(batch):\n    # A comment.\n    return"),
         ("batch_size=8", "batch_size=16, on='cpu', timeout=5"),
     )
@@ -125,6 +128,8 @@ def test_each_change_is_named(parts_of):
     edits = {
         ("PATTERN = 2,", "PATTERN = 3,"): "the global SCALE",
         ('"c", "d"', '"c", "e"'): "the global WORDS",
+        ("gain=1", "gain=2"): "the global args",
+        ('"bias": 1', '"bias": 2'): "the global CONFIG",
         ("LIMIT = 1", "LIMIT = 2"): "the global LIMIT",
         ("batch.clip", "batch.round"): "the code of clean",
         ("size=4", "size=5"): "the values that table was defined with",

@@ -56,7 +56,9 @@ def halve(batch):
 def test_parquet_from_and_to_a_bucket(options):
     fs, out = fsspec.filesystem("s3", use_listings_cache=False, **options), "s3://bucket/out"
     table = pd.DataFrame({"x": range(40)})
-    dd.from_pandas(table, 8).to_parquet("s3://bucket/in", storage_options=options)
+    dd.from_pandas(table, 8).to_parquet(
+        "s3://bucket/in", write_index=False, storage_options=options
+    )
 
     def run(**more):
         frame = dd.read_parquet("s3://bucket/in", storage_options=options)

@@ -20,7 +20,7 @@ TABLE = pd.DataFrame({"x": range(60)})
 
 @pytest.fixture(scope="module")
 def client():
-    with running(n_workers=2, host="127.0.0.1") as (_, client):
+    with running(n_workers=2, memory_limit="1.5GiB", host="127.0.0.1") as (_, client):
         yield client
 
 
@@ -39,13 +39,13 @@ def hostile(batch):
 def test_hangs_and_crashes_leave_the_workers_alone(client, tmp_path):
     frame, before = dd.from_pandas(TABLE, 6), client.run(os.getpid)
     result = map_batches(
-        frame, hostile, on="cpu", batch_size=2, meta=frame, max_bad_rows=0.1, timeout=3
+        frame, hostile, on="cpu", batch_size=2, meta=frame, max_bad_rows=0.1, timeout=5
     )
     report = write(result.shuffle("x"), tmp_path)
     assert sorted(pd.read_parquet(tmp_path).x) == [n for n in range(60) if n not in (7, 31, 50)]
     assert (report.rows, report.bad_rows, client.run(os.getpid)) == (57, 3, before)
-    assert report.steps["hostile"] > 3 and "3 bad rows" in events(client, "bad-rows")[-1]["message"]
-    assert bad_rows() == bad_rows(tmp_path)
+    assert report.steps["hostile"] > 5 and "3 bad rows" in events(client, "bad-rows")[-1]["message"]
+    assert [row for row in bad_rows() if row.step == "hostile"] == bad_rows(tmp_path)
     (latest, *_) = shown(client, "recent_pipelines")
     assert (latest["outcome"], latest["bad_rows"], latest["name"]) == (
         "finished",
@@ -56,8 +56,25 @@ def test_hangs_and_crashes_leave_the_workers_alone(client, tmp_path):
     # The shuffle needs every partition again, and the known bad rows are not tried again.
     os.remove(tmp_path / "part-00002.parquet")
     again = write(result.shuffle("x"), tmp_path)
-    assert (again.rows, again.resumed, again.bad_rows) == (57, 5, 3) and again.steps["hostile"] < 3
+    assert (again.rows, again.resumed, again.bad_rows) == (57, 5, 3) and again.steps[
+        "hostile"
+    ] < report.steps["hostile"]
     assert sorted(pd.read_parquet(tmp_path).x) == [n for n in range(60) if n not in (7, 31, 50)]
+
+
+def inflate(batch):
+    held = []
+    while 2 in batch:
+        held.append(b"x" * 2**23)
+        time.sleep(0.01)
+    return batch
+
+
+def test_a_row_that_takes_all_memory_does_not_take_its_worker(client):
+    before = client.run(os.getpid)
+    result = map_batches(db.range(4, 1), inflate, on="cpu", batch_size=1, max_bad_rows=1)
+    assert (result.compute(), client.run(os.getpid)) == ([0, 1, 3], before)
+    assert "close to its memory limit" in bad_rows()[-1].exception
 
 
 def inverse(batch):

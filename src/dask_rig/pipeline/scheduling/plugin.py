@@ -56,6 +56,9 @@ class Steps(extension.Part):
             "rig_show_write": self._show_write,
         }
 
+    def restart(self, scheduler: Scheduler) -> None:
+        self._publish()  # The scheduler has emptied its metadata.
+
     async def before_close(self) -> None:
         self._small_results.close()
         self._slow_calls.close()

@@ -79,7 +79,8 @@ class Runs:
         bad_rows = sum(stage.tally.bad_rows for stage in run.stages)
         text = f"Pipeline {run.name} ({run.id}): {outcome} after {format_time(seconds)}"
         text += f", with {bad_rows:,} bad row{'s' * (bad_rows != 1)}" * bool(bad_rows)
-        text += f"; some work was repeated, as {', '.join(run.retries[-3:])}" * bool(run.retries)
+        retries = len(run.retries)
+        text += f", {retries} {'retry' if retries == 1 else 'retries'}" * bool(retries)
         self.recent.appendleft(
             {
                 "text": f"{text}; {error}" if error else text,
@@ -87,6 +88,7 @@ class Runs:
                 "name": run.name,
                 "outcome": outcome,
                 "seconds": seconds,
+                "ended_at": time.time(),
                 "error": error,
                 "retries": run.retries,
                 "bad_rows": bad_rows,
