@@ -15,7 +15,7 @@ from dask.utils import format_time
 
 from dask_rig.errors import printable
 
-_RATE_SECONDS = 60.0
+_RATE_SECONDS, _STALL_SECONDS = 60.0, 10.0
 # A log gets its first lines soon, and then fewer: a run of three days leaves some 900.
 _FIRST_LINE_SECONDS, _LONGEST_GAP_SECONDS = 5.0, 300.0
 
@@ -35,15 +35,16 @@ class Progress:
     def activity(self) -> dict[str, Any]:
         """As `status` lists it."""
         since, done, rows = self._samples[0]
-        span = max(time.monotonic() - since, 1e-6)
-        rate = (self.rows - rows) / span
-        left = (
-            (self.partitions - self.done) * span / (self.done - done) if self.done > done else None
-        )
+        now, last, finished = time.monotonic(), self._samples[-1][0], self.done - done
+        rate, left = 0.0, None
         text = f"Writing {self.path}: {self.done:,} of {self.partitions:,} partitions"
-        if left is not None:
+        if finished and now - last < max(_STALL_SECONDS, 3 * (last - since) / finished):
+            span = max(now - since, 1e-6)
+            rate, left = (self.rows - rows) / span, (self.partitions - self.done) * span / finished
             speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
             text += f", {speed} rows/s, {format_time(left)} left"
+        else:
+            text += ", 0 rows/s"
         text += f", {self.bad_rows:,} bad row{'s' * (self.bad_rows != 1)}" * bool(self.bad_rows)
         return {
             "text": printable(text),

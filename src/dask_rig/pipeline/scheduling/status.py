@@ -35,7 +35,7 @@ def activities_of(stages: Collection[Stage], now: float) -> list[dict[str, Any]]
             bottleneck, verdict = _bottleneck(stage, sum(each[1] for each in alike if each))
             speed = f"{own[0]:,.0f}" if own[0] >= 10 else f"{own[0]:.2g}"
             text += f", {speed} rows/s, {own[1]:.0%} busy, {waiting} waiting; {verdict}"
-        elif own:
+        else:
             waits_for = _awaited(stage, now)
             text += f", 0 rows/s; it waits for {waits_for}"
         slow_calls = [
@@ -53,8 +53,8 @@ def activities_of(stages: Collection[Stage], now: float) -> list[dict[str, Any]]
                 "partitions": total,
                 "done": stage.done,
                 "waiting": waiting,
-                "rows_per_second": own and own[0],
-                "busy": own and own[1],
+                "rows_per_second": own[0] if own else 0.0,
+                "busy": own[1] if own else 0.0,
                 "bottleneck": bottleneck,
                 "waits_for": waits_for,
                 "bad_rows": bad_rows,
