@@ -35,6 +35,12 @@ def start_children(count):
     sys.kept = [subprocess.Popen(["sleep", "600"]) for _ in range(count)]
 
 
+def bytes_copied_to_host():
+    from distributed import get_worker
+
+    return get_worker().data.cumulative_metrics["device-to-host", "bytes"]
+
+
 def train():
     time.sleep(600)
 
@@ -84,7 +90,9 @@ def test_every_view_agrees_with_what_the_workers_hold():
         whole, by_name = reported(address)
         assert (whole["version"], whole["totals"]["gpus"], whole["gangs"]) == (1, 2, [])
         assert by_name["gpu1"]["last_fault"] == "was killed by SIGKILL"
-        assert by_name["pair"]["moved"]["device-to-host"] // MiB == 64
+        # Four values have left the device. The store's count includes copies that it discarded.
+        copied = on(client, "pair", bytes_copied_to_host)
+        assert by_name["pair"]["moved"]["device-to-host"] == copied >= 64 * MiB
         assert by_name["pair"]["device_memory_limit"] == 40 * MiB
 
         lines = [" ".join(line.split()) for line in status(address).stdout.splitlines()]
