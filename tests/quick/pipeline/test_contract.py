@@ -206,6 +206,7 @@ def frame():
     [
         (0.5, "int64"),
         (300, "uint8"),
+        (None, "int64"),
         ("7", "int64"),
         (7, "string"),
         (b"\xff", "string"),
@@ -249,6 +250,13 @@ def test_a_cast_that_keeps_the_values_is_made(frame, cells, dtype):
     found = map_batches(frame, lambda _: cells, meta=("v", dtype)).compute()
     assert found.dtype == (object if isinstance(dtype, pd.ArrowDtype) else dtype)
     assert pa.array(found).to_pylist() == cells * 2
+
+
+def test_vectors_of_unlike_dtypes(frame):
+    cells = [np.ones(1, "f4"), np.ones(2), np.ones(0, int)]
+    meta = ("v", pd.ArrowDtype(pa.list_(pa.float32())))
+    found = map_batches(frame, lambda _: cells, meta=meta).compute()
+    assert [cell.tolist() for cell in found] == [[1], [1, 1], []] * 2
 
 
 def test_columns_that_cannot_be_matched_by_position_are_refused(frame):

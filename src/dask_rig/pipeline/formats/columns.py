@@ -116,7 +116,11 @@ def _fits(array: Any, wanted: Any) -> bool:
 
 def _as_arrow(column: Any) -> Any:
     if types.is_object_dtype(column):
-        array = pa.array(list(map(_as_lists, column)), mask=column.isna().to_numpy())
+        cells, missing = list(map(_as_lists, column)), column.isna().to_numpy()
+        if len({cell.dtype for cell in cells if isinstance(cell, np.ndarray)}) > 1:
+            # Arrow takes vectors of one dtype only.
+            cells = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
+        array = pa.array(cells, mask=missing)
     else:
         array = pa.array(column)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

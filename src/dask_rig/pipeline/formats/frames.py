@@ -159,7 +159,9 @@ class FrameFormat(BatchFormat):
         for (name, column), (_, like), fitted in zip(columns, promised, cast, strict=True):
             if fitted is None:
                 each = zip(columns, promised, cast, strict=True)
-                best = [found if fit is None else asked for found, asked, fit in each]
+                best = [
+                    _wider(asked, found) if fit is None else asked for found, asked, fit in each
+                ]
                 raise unlike_meta(
                     f"the column {name!r} as {dtype_for(column)}",
                     f"{like.dtype}, which cannot hold its values",
@@ -256,6 +258,11 @@ def _common_length(columns: list[tuple[Any, Any]]) -> int:
     if columns and not lengths:
         raise RigError("the step returned only scalars; put them in lists, or the dict in a list")
     return max(lengths.values(), default=0)
+
+
+def _wider(asked: tuple[Any, Any], found: tuple[Any, Any]) -> tuple[Any, Any]:
+    """A column with only missing values shows no type, so it needs the nullable one of its own."""
+    return (asked[0], asked[1].convert_dtypes()) if found[1].isna().all() else found
 
 
 def _meta_for(columns: list[tuple[Any, Any]], is_frame: bool) -> str:
