@@ -8,10 +8,12 @@ import asyncio
 import contextlib
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dask.utils import format_time
 from distributed import Scheduler, Status
 from distributed.comm.core import Comm
 
@@ -27,7 +29,8 @@ from dask_rig.planning.records import counted
 
 WAITING_FOR_DATA = "its data is being computed"
 _POLL_SECONDS = 0.05
-_ACTIVITY = ["dask-rig-activities", "waiting_gangs"]
+_ACTIVITIES = "dask-rig-activities"
+_MOST_RECENT, _MOST_CHARACTERS = 20, 2000
 
 
 @dataclass(eq=False)
@@ -46,6 +49,11 @@ class _GangState:
     reason_changed: asyncio.Event = field(default_factory=asyncio.Event)
     #: When the cluster was last large enough for it.
     short_since: float = 0.0
+    submitted_at: float = field(default_factory=time.time)
+    #: Why each attempt but the latest failed.
+    retries: list[str] = field(default_factory=list)
+    #: Why its client gave it up, as for `timeout`. That is a failure, and no cancellation.
+    client_error: str | None = None
 
     @property
     def request(self) -> queue.GangRequest:
@@ -70,6 +78,15 @@ class Coordinator(extension.Part):
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__(scheduler)
         self._gangs: list[_GangState] = []
+        #: As activities, the latest first.
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_MOST_RECENT)
+
+    def restart(self, scheduler: Scheduler) -> None:
+        """A scheduler empties its metadata when it restarts."""
+        self._publish_recent()
+
+    def _publish_recent(self) -> None:
+        self.scheduler.set_metadata([_ACTIVITIES, "recent_gangs"], list(self._recent))
 
     def handlers(self) -> Mapping[str, Callable[..., Any]]:
         return {"rig_gang": self._serve}
@@ -124,6 +141,8 @@ class Coordinator(extension.Part):
             outcome = {"op": "cancelled"}
         elif isinstance(outcome, BaseException):
             outcome = {"op": "failed", "message": f"the gang could not be run: {outcome!r}"}
+        self._recent.appendleft(_ended_activity(gang, outcome["op"], outcome.get("message")))
+        self._publish_recent()
         with contextlib.suppress(OSError):
             await comm.write(outcome)
         await comm.close()
@@ -144,6 +163,7 @@ class Coordinator(extension.Part):
                 except Failure as failure:
                     if number == gang.spec.retries or not failure.can_retry:
                         raise
+                    gang.retries.append(str(failure)[:_MOST_CHARACTERS])
                     await client.write({"op": "retrying", **failure.details})
                 gang.slots, gang.attempt, gang.since, number = (), None, time.time(), number + 1
         finally:
@@ -196,7 +216,8 @@ class Coordinator(extension.Part):
             if gang.attempt is not None:
                 gang.explain(gang.attempt.delay())
         self.scheduler.set_metadata(
-            [*_ACTIVITY], [_activity(gang) for gang in self._gangs if gang.reason]
+            [_ACTIVITIES, "waiting_gangs"],
+            [_waiting_activity(gang) for gang in self._gangs if gang.reason],
         )
 
 
@@ -216,17 +237,37 @@ def _apply(decision: queue.Decision, gang: _GangState) -> None:
         gang.admitted.set_exception(Failure(f"{head} {decision.reason}; {decision.fix}"))
 
 
-def _activity(gang: _GangState) -> dict[str, Any]:
+def _waiting_activity(gang: _GangState) -> dict[str, Any]:
     of_size = f" of {counted(gang.size, 'rank')}" if gang.size else ""
     text = f"Gang {gang.request.label}{of_size} waits: {gang.reason}"
     facts = {"id": gang.spec.id, "name": gang.spec.name, "size": gang.size}
     return {"text": printable(text, keep=""), **facts, "reason": gang.reason, "since": gang.since}
 
 
+def _ended_activity(gang: _GangState, outcome: str, error: str | None) -> dict[str, Any]:
+    if outcome == "cancelled" and gang.client_error:
+        outcome, error = "failed", gang.client_error
+    now, retries, error = time.time(), len(gang.retries), error and error[:_MOST_CHARACTERS]
+    text = f"Gang {gang.request.label}: {outcome} after {format_time(now - gang.submitted_at)}"
+    text += f", with {retries} {'retry' if retries == 1 else 'retries'}" * bool(retries)
+    return {
+        "text": f"{text}; {error}" if error else text,
+        "id": gang.spec.id,
+        "name": gang.spec.name,
+        "outcome": outcome,
+        "seconds": now - gang.submitted_at,
+        "ended_at": now,
+        "error": error,
+        "retries": gang.retries,
+        "size": gang.size,
+    }
+
+
 async def _listen(client: Comm, gang: _GangState) -> None:
     """Anything else from the client, or its leaving, cancels the gang."""
     while (message := await client.read())["op"] == "measured":
         gang.sources = [CollectionInfo(*source) for source in message["sources"]]
+    gang.client_error = message.get("error")
 
 
 async def _tell_reasons(client: Comm, gang: _GangState) -> None:

@@ -43,8 +43,8 @@ _MOVES = {
 
 
 def plots_of(samples: Sequence[Sample]) -> list[Plot]:
-    has_parked = any(sample.values["parked"] for sample in samples)
-    tiers = {**_TIERS, "parked": ("parked", "#cc79a7")} if has_parked else _TIERS
+    has_stores = any(sample.values["parked"] for sample in samples)
+    tiers = {**_TIERS, "parked": ("handover store", "#cc79a7")} if has_stores else _TIERS
     return [
         _plot("Memory by tier", samples, tiers, unit="", is_stacked=True),
         _plot("Spill traffic", samples, _MOVES, unit="/s", is_stacked=False),

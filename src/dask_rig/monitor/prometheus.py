@@ -14,7 +14,7 @@ _HELP = {
     "gpu_utilization_ratio": "How busy the GPU is, from 0 to 1",
     "gpu_memory_used_bytes": "GPU memory in use, by any process",
     "gpu_memory_capacity_bytes": "The GPU's size",
-    "workers": "Workers that have joined, not counting depots",
+    "workers": "Workers that have joined, not counting handover stores",
     "workers_planned": "Workers that have joined, and those that are missing after a fault",
     "worker_up": "0 if the worker is missing or silent, or its GPU is lost",
     "worker_gpu_info": "Which GPUs a worker has",
@@ -26,7 +26,7 @@ _HELP = {
     "worker_restarts_total": "How often the worker has been replaced",
     "restarts_total": "Restarts of all workers, those that have left included",
     "faults_total": "Faults since the scheduler started",
-    "parked_bytes": "Results that depots hold until workers join",
+    "parked_bytes": "Results that handover stores hold until workers join",
     "gangs": "Gangs that are running",
     "gang_ranks": "Ranks in running gangs of that function",
 }
@@ -61,7 +61,7 @@ def _samples(status: Status) -> Iterator[Sample]:
     yield "restarts_total", {}, totals["restarts"]
     for kind, count in status["fault_counts"].items():
         yield "faults_total", {"kind": kind}, count
-    yield "parked_bytes", {}, sum(depot["bytes"] for depot in status["parked"])
+    yield "parked_bytes", {}, sum(store["bytes"] for store in status["parked"])
     yield "gangs", {}, len(status["gangs"])
     ranks: defaultdict[str, int] = defaultdict(int)
     for gang in status["gangs"]:

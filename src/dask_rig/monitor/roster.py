@@ -105,6 +105,9 @@ class Roster:
 
     def note_event(self, time: float, event: Any) -> None:
         """An event on dask-rig's topic."""
+        if isinstance(event, Mapping) and event.get("action") == "worker-draining":
+            # It was running, so no earlier fault explains its absence.
+            self._missing.pop(str(event.get("worker")), None)
         if not faults.is_fault(event):
             return
         if faults.KINDS[event["action"]] != "worker" or "worker" not in event:

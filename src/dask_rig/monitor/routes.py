@@ -20,6 +20,7 @@ from dask_rig.monitor import pages, prometheus
 from dask_rig.monitor.history import SAMPLE_SECONDS, History
 from dask_rig.monitor.observer import Observer, status_in
 from dask_rig.monitor.plots import plots_of
+from dask_rig.monitor.table import View
 from dask_rig.pipeline.missing_resources import MissingResources
 
 PAGE = "rig"
@@ -78,13 +79,15 @@ class _Page(extension.Part):
     def is_over(self) -> bool:
         return self.scheduler.status.name in ("closing", "closed")
 
-    def html(self, template: str, opened: list[str]) -> str:
+    async def html(self, template: str, view: View) -> str:
         if not self._history.samples:
             self.tick()
-        return pages.render(
+        # A filter looks at every worker, which is too much for the scheduler's loop.
+        return await asyncio.to_thread(
+            pages.render,
             template,
             status_in(self.scheduler),
-            opened,
+            view,
             charts=plots_of(list(self._history.samples)),
             seconds=SAMPLE_SECONDS,
             **self._navigation,
@@ -109,14 +112,21 @@ class _PageHandler(web.RequestHandler):
     def initialize(self, page: _Page) -> None:
         self._page = page
 
-    def get(self, live: str | None) -> None:
+    async def get(self, live: str | None) -> None:
         self.set_header("Cache-Control", "no-store")
         if self._page.is_over:
             # A browser's open connection outlasts the listener, while the loop runs on.
             self.send_error(503)
             return
         template = "rig-live.html" if live else "rig.html"
-        self.write(self._page.html(template, self.get_arguments("host", strip=False)))
+        sort = self.get_argument("sort", View().sort)
+        view = View(
+            opened=self.get_arguments("host", strip=False),
+            sort=sort.removeprefix("-"),
+            is_descending=sort.startswith("-"),
+            filter=self.get_argument("filter", ""),
+        )
+        self.write(await self._page.html(template, view))
 
 
 class _ScriptHandler(web.StaticFileHandler):

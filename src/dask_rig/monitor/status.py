@@ -96,7 +96,7 @@ class GangStatus(TypedDict):
     workers: list[str]
 
 
-class ParkedData(TypedDict):
+class HandoverStoreStatus(TypedDict):
     name: str
     address: str
     host: str
@@ -111,7 +111,7 @@ class Status(TypedDict):
     totals: Totals
     hosts: list[HostStatus]
     gangs: list[GangStatus]
-    parked: list[ParkedData]
+    parked: list[HandoverStoreStatus]
     activities: dict[str, list[dict[str, Any]]]
     #: The latest first.
     faults: list[Fault]
@@ -135,7 +135,7 @@ def status_of(
         name, host, metrics = str(worker["name"]), roster.host_of(worker), worker["metrics"]
         if is_handover_store(worker):
             size = stored_by(metrics)["disk"]
-            parked.append(ParkedData(name=name, address=address, host=host, bytes=size))
+            parked.append(HandoverStoreStatus(name=name, address=address, host=host, bytes=size))
             continue
         row = _worker(address, worker, silent_before)
         if earlier := roster.carried_over.get(name):

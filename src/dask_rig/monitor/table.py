@@ -1,8 +1,9 @@
 """A status as rows of text, the same in a terminal, on the dashboard and in a notebook."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dask.utils import format_bytes
 
@@ -30,6 +31,8 @@ class Cell(NamedTuple):
     text: str = ""
     #: How full it is, from 0 to 1, where that has a meaning.
     fraction: float | None = None
+    #: What it is sorted by, if it is a figure that is known.
+    value: float | None = None
 
 
 class Row(NamedTuple):
@@ -37,6 +40,8 @@ class Row(NamedTuple):
     mark: str
     cells: Mapping[str, Cell]
     is_missing: bool = False
+    #: Whether a host's workers are listed. None unless the table is folded.
+    is_open: bool | None = None
 
     @property
     def name(self) -> str:
@@ -48,18 +53,60 @@ class Table(NamedTuple):
     rows: Sequence[Row]
 
 
-def table_of(status: Status, opened: Collection[str] | None = None) -> Table:
-    """Each host, then its workers if it is among `opened`, which by default all are."""
+class View(NamedTuple):
+    """What the reader of a page has asked for."""
+
+    #: The hosts whose workers are listed, where there are too many to list all.
+    opened: Collection[str] = ()
+    sort: str = "Worker"
+    is_descending: bool = False
+    #: Words that a worker's name, host, GPU or notes must have between them.
+    filter: str = ""
+
+
+def table_of(status: Status, view: View | None = None, most_listed: float = math.inf) -> Table:
+    """Each host, then its workers. Past `most_listed` workers, only those of opened hosts."""
+    view = view or View()
     gangs, now = {gang["id"]: gang["name"] for gang in status["gangs"]}, status["time"]
-    rows = []
+    words = view.filter.casefold().split()
+    is_folded = status["totals"]["planned_workers"] > most_listed
+    hosts = [_host_row(host) for host in status["hosts"]]
+    columns = [name for name in _COLUMNS if any(row.cells[name].text for row in hosts)]
+    workers: dict[str, list[Row]] = {}
     for host in status["hosts"]:
-        rows.append(_host_row(host))
-        if opened is None or host["name"] in opened:
+        name, own = host["name"], []
+        if words or not is_folded or name in view.opened:
             own = [_worker_row(worker, gangs, now) for worker in host["workers"]]
             own += [_missing_row(gone, now) for gone in host["missing"]]
-            rows += sorted(own, key=lambda row: natural(row.name))
-    columns = [name for name in _COLUMNS if any(row.cells[name].text for row in rows)]
+        workers[name] = [row for row in own if _matches(row, name, words)]
+    if words:
+        hosts = [row for row in hosts if workers[row.name]]
+        is_folded = sum(map(len, workers.values())) > most_listed
+    rows = []
+    for row in _in_order(hosts, view):
+        is_open = row.name in view.opened if is_folded else None
+        rows.append(row._replace(is_open=is_open))
+        rows += [] if is_open is False else _in_order(workers[row.name], view)
     return Table(columns, rows)
+
+
+def _matches(row: Row, host: str, words: Sequence[str]) -> bool:
+    if not words:
+        return True
+    text = " ".join([host, *(row.cells[column].text for column in TEXT_COLUMNS)]).casefold()
+    return all(word in text for word in words)
+
+
+def _in_order(rows: Sequence[Row], view: View) -> list[Row]:
+    """Equal rows keep the order of their names, and those with nothing to compare come last."""
+
+    def key(row: Row) -> Any:
+        cell = row.cells.get(view.sort, Cell())
+        return natural(cell.text) or None if view.sort in TEXT_COLUMNS else cell.value
+
+    rows = sorted(rows, key=lambda row: natural(row.name))
+    known = sorted((r for r in rows if key(r) is not None), key=key, reverse=view.is_descending)
+    return known + [row for row in rows if key(row) is None]
 
 
 def _mark(worker: WorkerStatus) -> str:
@@ -87,9 +134,9 @@ def _host_row(host: HostStatus) -> Row:
         "GPU": Cell(out_of(totals["gpus"], planned, "GPU") if planned else ""),
         **_load(gpus),
         **_stored(totals["stored"], bool(gpus)),
-        "Tasks": Cell(str(totals["running_tasks"])),
-        "Children": Cell(str(totals["children"])),
-        "Restarts": Cell(str(totals["restarts"])),
+        "Tasks": _count(totals["running_tasks"]),
+        "Children": _count(totals["children"]),
+        "Restarts": _count(totals["restarts"]),
         "Notes": Cell(", ".join(notes)),
     }
     mark = "faulty" if host["missing"] else min(set(map(_mark, workers)), key=_MARKS.index)
@@ -100,6 +147,9 @@ def _worker_row(worker: WorkerStatus, gangs: Mapping[str, str], now: float) -> R
     gpus, state = worker["gpus"], worker["state"].replace("_", " ")
     if state == "silent":
         state = f"silent for {span(now - worker['last_seen'])}"
+    elif state == "paused":
+        limit = f"of {format_bytes(size)}" if (size := worker["memory_limit"]) else "with no limit"
+        state = f"paused, using {format_bytes(worker['memory_used'])} {limit}"
     notes = [] if state == "running" else [state]
     notes += [f"GPU {gpu['label']} is lost" for gpu in gpus if gpu["is_lost"]]
     if worker["gang"] is not None:
@@ -112,7 +162,7 @@ def _worker_row(worker: WorkerStatus, gangs: Mapping[str, str], now: float) -> R
         "GPU": _models(gpus),
         **_load(gpus),
         **_stored(worker["stored"], bool(gpus)),
-        "Tasks": Cell(str(worker["running_tasks"])),
+        "Tasks": _count(worker["running_tasks"]),
         "Children": _count(worker["children"]),
         "Restarts": _count(worker["restarts"]),
         "Notes": Cell("; ".join(notes)),
@@ -136,7 +186,7 @@ def _brief(fault: str) -> str:
 
 
 def _count(number: int | None) -> Cell:
-    return Cell("?" if number is None else str(number))
+    return Cell("?" if number is None else str(number), value=number)
 
 
 def _models(gpus: Sequence[GpuStatus]) -> Cell:
@@ -149,11 +199,11 @@ def _load(gpus: Sequence[GpuStatus]) -> dict[str, Cell]:
     use = memory = Cell("?" if gpus else "")
     if rates := [gpu["utilization"] for gpu in gpus if gpu["utilization"] is not None]:
         mean = sum(rates) / len(rates)
-        use = Cell(f"{mean:.0f}%", mean / 100)
+        use = Cell(f"{mean:.0f}%", mean / 100, mean)
     if sized := [gpu for gpu in gpus if gpu["memory_used"] is not None and gpu["memory_total"]]:
         used = sum(gpu["memory_used"] or 0 for gpu in sized)
         total = sum(gpu["memory_total"] or 0 for gpu in sized)
-        memory = Cell(_part_of(used, total), min(1, used / total))
+        memory = Cell(_part_of(used, total), min(1, used / total), used)
     return {"Use": use, "GPU memory": memory}
 
 
@@ -164,5 +214,5 @@ def _part_of(used: int, total: int) -> str:
 
 
 def _stored(stored: Mapping[str, int], has_gpu: bool) -> dict[str, Cell]:
-    cells = {tier.title(): Cell(format_bytes(stored[tier])) for tier in TIERS}
+    cells = {tier.title(): Cell(format_bytes(stored[tier]), value=stored[tier]) for tier in TIERS}
     return cells if has_gpu else {**cells, "Device": Cell()}

@@ -1,16 +1,14 @@
 """A status as sentences, the same in a terminal, on the dashboard and in a notebook."""
 
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from dask.utils import format_bytes, format_time
+from dask.utils import format_bytes
 
 from dask_rig.monitor.status import Status
 from dask_rig.monitor.worker_metrics import TIERS
 from dask_rig.planning.records import counted
 
-_MOST_ACTIVITIES_OF_A_KIND = 10
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 
 
@@ -43,22 +41,6 @@ def count_silent(status: Status) -> int:
 
 def out_of(present: int, planned: int, noun: str) -> str:
     return f"{f'{present} of ' * (present != planned)}{counted(planned, noun)}"
-
-
-def activity_lines(status: Status) -> Iterator[str]:
-    for gang in status["gangs"]:
-        retry = f", retry {gang['attempt']}" if gang["attempt"] else ""
-        yield (
-            f"Gang {gang['name']} ({gang['id'][:8]}): {counted(gang['size'], 'rank')}, "
-            f"running for {format_time(gang['seconds'])}{retry}"
-        )
-    for kind, listed in status["activities"].items():
-        yield from (first_line(each["text"]) for each in listed[:_MOST_ACTIVITIES_OF_A_KIND])
-        if (more := len(listed) - _MOST_ACTIVITIES_OF_A_KIND) > 0:
-            yield f"... and {more} more {kind.replace('_', ' ')}"
-    for depot in status["parked"]:
-        size = format_bytes(depot["bytes"])
-        yield f"Parked on {depot['host']}: {size} of results, until a worker joins to take them"
 
 
 def traffic_line(status: Status) -> str:

@@ -12,6 +12,7 @@ from dask_rig.monitor.history import History
 from dask_rig.monitor.plots import plots_of
 from dask_rig.monitor.roster import Roster
 from dask_rig.monitor.status import status_of
+from dask_rig.monitor.table import View, table_of
 from dask_rig.monitor.worker_metrics import SpillMeter, moved_by
 
 
@@ -37,7 +38,7 @@ def test_a_large_cluster_folds_into_its_hosts():
     assert lines[5].endswith(" silent for 100 s")
     assert len(terminal.lines_of(whole, height=50)) == 33
     assert terminal.lines_of(whole, height=10)[9:] == ["... and 24 more lines"]
-    html = pages.render("rig-table.html", whole, ["node2"])
+    html = pages.render("rig-table.html", whole, View(["node2"]))
     assert html.count('class="worker') == 10 and html.count('href="?host=') == 29
     assert '<a href="?" aria-expanded="true">node2</a>' in html
     assert html.count('class="host silent"') == 1
@@ -110,9 +111,73 @@ def test_activities_of_any_kind_are_lines_of_text():
     assert whole["activities"]["steps"] == activities["steps"][:1]
     assert list(whole["activities"]) == ["steps", "waiting_jobs", "waiting_gangs"]
     text, html = views(whole)
-    assert f"{ODD_NAME}\\x1b\njob 0 waits" in text and text.endswith("... and 3 more waiting jobs")
+    assert f"{ODD_NAME}\\x1b\n  job 0 waits" in text and text.endswith(
+        "... and 3 more waiting jobs"
+    )
     assert "&lt;b id=" in html and "<b id=" not in html and "job 9 waits" in html
     assert status_with(activities="nonsense")["activities"] == {}
+
+
+def test_running_work_is_apart_from_recent_work():
+    stack = "\n".join(f"frame {n}" for n in range(9)) + ODD_NAME
+    step = {"text": "embed", "done": 3, "partitions": 4}
+    step["slow_calls"] = [{"partition": 2, "seconds": 30, "stack": stack}]
+    failed = {"text": "train failed", "outcome": "failed", "ended_at": 95, "error": "one\ntwo"}
+    activities = {
+        "recent_pipelines": [{"text": "decode finished", "outcome": "finished", "ended_at": 90}],
+        "recent_gangs": [{**failed, "retries": ["rank 0 died", "rank 1 died"]}],
+        "steps": [step],
+    }
+    whole = status_with(record("w"), activities=activities)
+    text, html = views(whole)
+    order = ["Running or waiting", "embed", "partition 2, now at 30 s", "frame 0", "frame 8"]
+    order += ["Restarts</th>", "Recent", "5 s ago", "train failed", "1. rank 0", "2. rank 1"]
+    order += ["The whole error", "10 s ago", "decode finished"]
+    for view in (text.replace("Restarts", "Restarts</th>"), html):
+        places = [view.index(words) for words in order]
+        assert places == sorted(places)
+    assert "[#######...] embed" in text and '<progress value="0.7500">' in html
+    assert "<b id=" not in html
+    screen = "\n".join(terminal.lines_of(whole, height=24))
+    assert "frame 8" in screen and "frame 0" not in screen and "decode finished" in screen
+
+
+@pytest.mark.parametrize("value", [None, "x", -1, float("nan"), [7, {}], {"a": []}])
+def test_an_activitys_fields_may_be_anything(value):
+    names = "id", "done", "partitions", "slow_calls", "retries", "error", "ended_at"
+    odd = {"text": "odd one", **dict.fromkeys(names, value)}
+    whole = status_with(activities={"own": [odd, {**odd, "outcome": "over"}]})
+    assert [view.count("odd one") for view in views(whole)] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"), [(4 * GiB, "3.50 GiB of 4.00 GiB"), (0, "3.50 GiB with no limit")]
+)
+def test_a_paused_worker_shows_its_memory_and_limit(limit, words):
+    worker = {**record("w"), "status": "paused", "memory_limit": limit}
+    worker["metrics"]["memory"] = 3584 * MiB
+    assert all(f"paused, using {words}" in view for view in views(status_with(worker)))
+
+
+def test_figures_sort_by_size_and_unknown_ones_come_last():
+    workers = [record(name, children=n) for name, n in {"a": 9, "b": 10, "d": 9}.items()]
+    whole = status_with(*workers, record("c", launcher=None), record("e", "other", children=30))
+
+    def names(**view):
+        return " ".join(row.name for row in table_of(whole, View(**view)).rows)
+
+    assert names(sort="Children") == "node a d b c other e"
+    assert names(sort="Children", is_descending=True) == "other e node b a d c"
+    assert names(is_descending=True) == "other e node d c b a"
+    assert names(sort="no such column") == "node a b c d other e"
+    assert names(filter="OTH") == "other e" and names(filter="node b") == "node b"
+
+
+def test_a_worker_that_drained_is_not_missing_for_an_older_fault():
+    fault = {"action": "worker-restarting", "message": "worker w was killed", "worker": "w"}
+    events = [(90, fault), (95, {"action": "worker-draining", "message": "", "worker": "w"})]
+    assert Roster.from_events(events[:1], [], 100).missing
+    assert not Roster.from_events(events, [], 100).missing
 
 
 def test_traffic_survives_a_worker_leaving():
@@ -123,13 +188,13 @@ def test_traffic_survives_a_worker_leaving():
     assert [sample.values["disk-write"] for sample in history.samples] == [0, 50, 5]
 
 
-def test_parked_data_is_plotted_apart_and_only_if_there_is_some():
+def test_handover_stores_are_plotted_apart_and_only_if_they_hold_something():
     history = History()
     history.record(0, {})
     assert [series.label for series in plots_of(history.samples)[0].series][3:] == []
     history.record(2, {}, [record("parked-1", launcher=None)["metrics"]])
     latest = {series.label: series.latest for series in plots_of(history.samples)[0].series}
-    assert (latest["disk"], latest["parked"]) == ("0 B", "2 B")
+    assert (latest["disk"], latest["handover store"]) == ("0 B", "2 B")
 
 
 def test_a_plain_workers_spill_is_counted_once_from_its_meters_or_its_files():

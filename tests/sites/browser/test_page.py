@@ -178,6 +178,73 @@ def test_an_update_disturbs_nothing_on_a_phone(page):
         assert " s old" in page.warning and page.selected == "node22"
 
 
+def test_sorting_and_filtering_survive_updates_and_reloads(page):
+    workers = [*hosts(40), record(ODD_NAME, "node7", "job7")]
+
+    def listed(kind):
+        return page.texts(f".{kind} td:first-child")
+
+    with crowd(workers) as (own, _):
+        page.driver.get(f"http://127.0.0.1:{own.port}/rig?host=node3")
+        store(own, "w3-1", 9)
+        store(own, "w5-0", 10)
+        page.find("th[data-column=Host] button").click()
+        wait_until(lambda: listed("host")[:3] == ["node5", "node3", "node7"], 60)
+        assert listed("worker") == ["w3-1", "w3-0"]
+        assert page.texts("th[aria-sort=descending]") == ["Host"]
+
+        # It looks inside folded hosts, and what is typed outlasts an update.
+        box = page.find("#rig-filter")
+        box.send_keys("W3")
+        wait_until(lambda: len(listed("worker")) == 22, 60)
+        store(own, "w33-1", 20)
+        wait_until(lambda: listed("worker")[:3] == ["w33-1", "w33-0", "w3-1"], 60)
+        assert page.driver.switch_to.active_element == box
+        box.send_keys("3")
+        page.find("th[data-column=Host] button").click()
+        wait_until(lambda: listed("worker") == ["w33-0", "w33-1"], 60)
+        page.driver.refresh()
+        assert listed("worker") == ["w33-0", "w33-1"]
+        assert page.each("#rig-filter", "e.value") == ["W33"]
+
+        page.find("#rig-filter").send_keys(" nonesuch")
+        wait_until(lambda: "No worker matches" in page.texts(TABLE)[0], 60)
+        page.find("#rig-filter").clear()
+        page.find("#rig-filter").send_keys(ODD_NAME)
+        wait_until(lambda: listed("worker") == [ODD_NAME], 60)
+        page.driver.refresh()
+        assert page.each("#rig-filter", "e.value") == [ODD_NAME] and not page.texts("#odd")
+
+
+def test_work_comes_and_goes_while_the_table_holds_still(page):
+    with crowd(hosts(2)) as (own, _):
+
+        def publish(**kinds):
+            own.scheduler.set_metadata(["dask-rig-activities"], kinds)
+
+        page.driver.get(f"http://127.0.0.1:{own.port}/rig")
+        before = page.scrolled
+        call = {"partition": 7, "seconds": 30, "stack": f"File decode.py\n  {ODD_NAME}"}
+        hung = {"text": ODD_NAME, "name": ODD_NAME, "slow_calls": [call]}
+        ended = [{"text": f"run {n}", "outcome": ODD_NAME, "ended_at": n} for n in range(20)]
+        publish(steps=[hung], recent_gangs=ended)
+        wait_until(lambda: page.texts(".rig-running span") == [ODD_NAME], 60)
+        assert page.texts(".rig-recent span")[:2] == ["run 19", "run 18"]
+        assert page.scrolled == before and not page.texts("#odd")
+
+        page.find(".rig-running summary").click()
+        page.run("document.querySelector('.rig-recent > div').scrollTop = 50")
+        write = {"text": "Writing out", "done": 1, "partitions": 4}
+        publish(writes=[write], steps=[hung], recent_gangs=ended)
+        wait_until(lambda: page.each("progress", "e.position") == [0.25], 60)
+        assert page.is_in_view("pre") and page.texts("details[open] pre") == [call["stack"]]
+        assert page.each(".rig-recent > div", "e.scrollTop") == [50] and page.scrolled == before
+
+        publish()
+        wait_until(lambda: not page.texts(".rig-activity"), 60)
+        assert page.scrolled == before
+
+
 @contextlib.contextmanager
 def gate(port):
     """A proxy, whose `manner` says what it does with a request."""

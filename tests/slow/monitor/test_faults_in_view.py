@@ -112,7 +112,7 @@ def test_a_plain_worker_spills_and_then_is_killed(scheduler, commands):
     assert "0 of 1 worker on 0 of 1 host" in text and "worker plain went without closing" in text
 
 
-def test_a_handover_store_is_parked_data_and_no_worker(scheduler, tmp_path):
+def test_a_handover_store_is_listed_but_not_as_a_worker(scheduler, tmp_path):
     client, inner = scheduler, scheduler.cluster.scheduler
     client.run_on_scheduler(monitor.dask_setup)
     client.sync(extension.ensure_installed, client.scheduler, Draining)

@@ -225,7 +225,7 @@ def check_that_a_fault_stays_visible(client, joining, tls):
     assert whole["activities"]["steps"][0]["done"] == 3
     assert 0 <= time.time() - whole["time"] < 60 and list(by_name) == ["ours"]
     text = status("s.json", *tls).stdout
-    assert "\nembed: 3 of 9 partitions\n" in text and "worker lone was killed by SIGKILL" in text
+    assert "\n  embed: 3 of 9 partitions\n" in text and "worker lone was killed by SIGKILL" in text
 
 
 def check_the_view_of_a_remote_scheduler(client, stock):

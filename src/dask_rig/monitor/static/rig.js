@@ -4,11 +4,13 @@
 const PERIOD_MS = 1000 * document.currentScript.dataset.seconds;
 const OLD_MS = 3 * PERIOD_MS;
 const PATIENCE_MS = 30000;
+const TYPING_MS = 150;
 const NO_ANSWER = "The scheduler does not answer.";
 const NOT_OURS = "Something else answers for the scheduler; reload the page to sign in again.";
 
 const live = document.getElementById("rig-live");
 const warning = document.getElementById("rig-stale");
+const filter = document.getElementById("rig-filter");
 
 let updatedAt = Date.now();
 let trouble = "";
@@ -31,18 +33,22 @@ function show(figures) {
   const range = selection.isCollapsed ? null : selection.getRangeAt(0);
   let isHolding = false;
   function beforeNodeMorphed(old, fresh) {
-    if (old.isEqualNode(fresh)) return false;
+    if (old === filter || old.isEqualNode(fresh)) return false;
     // New text would take the selection away from under whoever is copying it.
     const isSelected = old.nodeType === Node.TEXT_NODE && range?.intersectsNode(old);
     isHolding ||= isSelected;
     return !isSelected;
   }
-  Idiomorph.morph(live, figures, {callbacks: {beforeNodeMorphed}});
+  // What the reader has opened or resized stays so.
+  const beforeAttributeUpdated = (name, element) =>
+    name !== "open" && !(name === "style" && element.matches("#rig-work, #rig-scroll"));
+  Idiomorph.morph(live, figures, {callbacks: {beforeNodeMorphed, beforeAttributeUpdated}});
   heldSince = isHolding ? heldSince ?? updatedAt : null;
 }
 
 async function update() {
   clearTimeout(timer);
+  timer = null;
   request?.abort();
   const own = request = new AbortController();
   if (!document.hidden) {
@@ -51,7 +57,7 @@ async function update() {
     clearTimeout(limit);
     if (request !== own) return;
     trouble = answer.trouble ?? "";
-    timer = setTimeout(update, PERIOD_MS);
+    timer ??= setTimeout(update, PERIOD_MS);
     if (answer.figures) {
       show(answer.figures);
       updatedAt = Date.now();
@@ -83,18 +89,39 @@ function warn() {
   document.title = isOld ? "(old) Dask: Rig" : "Dask: Rig";
 }
 
-live.addEventListener("click", event => {
-  const link = event.target.closest("a[aria-expanded]");
-  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
-  event.preventDefault();
-  // Not the link's own address, which is out of date until the last click has been answered.
+// The view is kept in the address, so that it survives updates and reloads, and can be shared.
+function changeView(name, values, delay = 0) {
   const url = new URL(location);
-  const hosts = new Set(url.searchParams.getAll("host"));
-  if (!hosts.delete(link.textContent)) hosts.add(link.textContent);
-  url.searchParams.delete("host");
-  for (const host of hosts) url.searchParams.append("host", host);
+  url.searchParams.delete(name);
+  for (const value of values) url.searchParams.append(name, value);
   history.replaceState(null, "", url);
-  update();
+  clearTimeout(timer);
+  timer = setTimeout(update, delay);
+}
+
+live.addEventListener("click", event => {
+  // Not the page's own links and marks, which are out of date until the last click is answered.
+  const view = new URL(location).searchParams;
+  const heading = event.target.closest("th");
+  const link = event.target.closest("a[aria-expanded]");
+  if (heading) {
+    const {column} = heading.dataset;
+    const [first, second] = heading.matches(".number") ? ["-", ""] : ["", "-"];
+    const isSecond = (view.get("sort") ?? "Worker") === first + column;
+    changeView("sort", [(isSecond ? second : first) + column]);
+  } else if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    event.preventDefault();
+    const hosts = new Set(view.getAll("host"));
+    if (!hosts.delete(link.textContent)) hosts.add(link.textContent);
+    changeView("host", hosts);
+  }
+});
+
+filter.addEventListener("input", () => {
+  // A page that got shorter would scroll, and take the box from under the reader.
+  const table = document.getElementById("rig-scroll");
+  table.style.minHeight = `${table.offsetHeight}px`;
+  changeView("filter", filter.value ? [filter.value] : [], TYPING_MS);
 });
 
 document.addEventListener("visibilitychange", update);
