@@ -148,7 +148,7 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
     async def after_start(self) -> None:
         if self._abandon_seconds:
             self.background.start(self._keep_alive(min(_BEAT_SECONDS, self._abandon_seconds / 5)))
-        self.background.start(vms.delete_stopped(self._provider))
+        self.background.start(vms.warn_of_stopped(self._provider))
         await super().after_start()
 
     async def _keep_alive(self, seconds: float) -> None:

@@ -44,8 +44,6 @@ _UNAVAILABLE = {
     *("QUOTA_EXCEEDED", "quotaExceeded"),
 }
 _THROTTLED = {"RATE_LIMIT_EXCEEDED", "RESOURCE_OPERATION_RATE_EXCEEDED"}
-# With this label, a VM that has stopped is deleted by the next cluster in its zone.
-_DISPOSABLE = "dask-rig-delete-when-stopped"
 _REQUEST_SECONDS = 60
 # The SDK's pauses double, and these add up to about four minutes. Rate limits are by the minute.
 _RETRIES = 8
@@ -187,7 +185,6 @@ class Gce(Provider[GceSettings]):
         settings, series = spec.settings, _series(spec.type)
         here = f"projects/{self._project}/zones/{self._zone}"
         labels = {**settings.instance_labels, TAG: spec.cluster}
-        labels |= {_DISPOSABLE: "true"} if spec.is_disposable else {}
         network = f"projects/{settings.network_projectid or self._project}/regions/"
         network += f"{self._zone.rpartition('-')[0]}/subnetworks/{settings.network}"
         disk = {
@@ -253,9 +250,9 @@ class Gce(Provider[GceSettings]):
         pages = self._pages(self._instances.list, zone=self._zone)
         return [each for page in pages for each in page.get("items", ())]
 
-    def disposable(self) -> list[str]:
+    def clusters_with_stopped_vms(self) -> set[str]:
         stopped = (each for each in self._in_zone() if each["status"] == "TERMINATED")
-        return [each["name"] for each in stopped if {TAG, _DISPOSABLE} <= {*each.get("labels", ())}]
+        return {each["labels"][TAG] for each in stopped if TAG in each.get("labels", ())}
 
     def survey(self, names: Collection[str]) -> Mapping[str, GroupStatus]:
         states = {each["name"]: each["status"] for each in self._in_zone()}

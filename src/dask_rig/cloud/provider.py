@@ -37,8 +37,6 @@ class VmSpec(Generic[CloudSettings]):
     installs_driver: bool
     #: Whether it is to have the right to delete itself.
     deletes_itself: bool
-    #: Whether anyone may delete it once it has stopped.
-    is_disposable: bool
     user_data: str = field(repr=False)
     #: Where it waits for its bundle.
     delivery_port: int
@@ -73,9 +71,9 @@ class Provider(abc.ABC, Generic[CloudSettings]):
         """For `host.delete_self`, where powering off does not end every charge."""
         return None
 
-    def disposable(self) -> list[str]:
-        """The names of VMs, of any cluster, that have stopped and could not delete themselves."""
-        return []
+    def clusters_with_stopped_vms(self) -> set[str]:
+        """Where VMs that end themselves stop by default, and keep a disk that is charged for."""
+        return set()
 
     @abc.abstractmethod
     def create(self, spec: VmSpec[CloudSettings]) -> Addresses:

@@ -76,8 +76,10 @@ class VmSpecs(Generic[CloudSettings]):
     ) -> VmSpec[CloudSettings]:
         provider, settings, vendor = self.provider, self.settings, self._vendor(role, type)
         is_spot, ends_itself = bool(identity.get("spot_on")), bool(settings.auto_shutdown)
-        is_disposable = ends_itself and self.self_delete is not False
-        deletes_itself = is_disposable and (self.self_delete or provider.vms_delete_themselves)
+        may_delete = (
+            provider.vms_delete_themselves if self.self_delete is None else self.self_delete
+        )
+        deletes_itself = ends_itself and may_delete
         for_host = {
             "host": listen[0],
             "port": listen[1],
@@ -97,7 +99,6 @@ class VmSpecs(Generic[CloudSettings]):
             is_spot=is_spot,
             installs_driver=vendor == "nvidia" and bool(settings.bootstrap),
             deletes_itself=deletes_itself,
-            is_disposable=is_disposable,
             user_data=user_data.render(name, files),
             delivery_port=listen[1],
             settings=settings,

@@ -36,19 +36,15 @@ def destroy(provider: Provider[Any], name: str, place: str | None = None) -> Non
         time.sleep(2**attempt)
 
 
-async def delete_stopped(provider: Provider[Any]) -> None:
-    """Those that earlier clusters have left, whose disks are still charged for."""
-
-    def delete(name: str) -> None:
-        provider.destroy(name)
-        logger.info("deleted the VM %s, which had stopped", name)
-
-    try:
-        names = await asyncio.to_thread(provider.disposable)
-        await asyncio.gather(*(asyncio.wrap_future(_operations.submit(delete, n)) for n in names))
-    except Exception as error:
-        text = "could not delete earlier clusters' stopped VMs: %s; see `dask-rig cloud list`"
-        logger.warning(text, error)
+async def warn_of_stopped(provider: Provider[Any]) -> None:
+    """They are never deleted unasked, since someone may have stopped one to keep its disk."""
+    with contextlib.suppress(Exception):
+        if clusters := await asyncio.to_thread(provider.clusters_with_stopped_vms):
+            logger.warning(
+                "earlier clusters have left stopped VMs, whose disks are charged for (%s); delete "
+                "those that are yours with `dask-rig cloud terminate`",
+                ", ".join(sorted(clusters)),
+            )
 
 
 class Vm:

@@ -176,7 +176,7 @@ def test_spot_vms_get_secrets_unseen_fall_back_hand_over_on_a_notice_and_are_rep
 
 
 def test_the_cluster_of_a_killed_client_finishes_its_work_and_then_ends_itself(
-    cloud, vms, commands
+    cloud, vms, commands, caplog
 ):
     source = f"""
         {as_a_laptop(cloud)}
@@ -203,12 +203,15 @@ def test_the_cluster_of_a_killed_client_finishes_its_work_and_then_ends_itself(
     assert len(cloud.names()) == 2
     (commands.folder / "finish").touch()
     if cloud.name == "gcp":
-        # With no right to delete themselves they stop, and the next cluster deletes them.
+        # With no right to delete themselves they stop. The next cluster only names them.
         stopped = cloud.names()
         wait_until(lambda: all(map(cloud.is_off, stopped)), 60)
         cloud.add({"name": "kept", "labels": {TAG: "other"}, "status": "TERMINATED"})
+        own = cloud.instances[stopped[0]]["labels"][TAG]
         with cloud.cluster():
-            wait_until(lambda: set(stopped).isdisjoint(cloud.names()), 60)
+            wait_until(lambda: f"are charged for ({own}, other)" in caplog.text, 60)
+        assert cloud.names() == [*stopped, "kept"]
+        assert rig("terminate", own, *cloud.flags).exit_code == 0
         assert cloud.instances.pop("kept")
     wait_until(lambda: not cloud.names(), 60, cloud.names)
     assert "no client and no work for 2.00 s" in next(iter(vms.values())).console
