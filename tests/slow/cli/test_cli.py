@@ -49,7 +49,7 @@ def test_dask_rig_is_a_dask_subcommand_that_loads_nothing_else(commands):
             print(sorted(name for name in sys.modules if name.startswith("dask_rig")))
     """
     output = commands.script(source, "--help")
-    assert "  rig " in output and "['dask_rig', 'dask_rig.cli']" in output
+    assert "  rig " in output and "['dask_rig', 'dask_rig.cli', 'dask_rig.import_hooks']" in output
     assert "--nprocs" in commands.script(source, "rig", "worker", "--help")
 
 
