@@ -6,16 +6,19 @@ import logging
 import os
 import subprocess
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dask_rig.allocation.tasks import INSIDE_VARIABLE, Task
 from dask_rig.errors import OptionError, printable
 from dask_rig.options import resolve
 
+if TYPE_CHECKING:
+    from distributed.deploy.cluster import Cluster
+
 logger = logging.getLogger("dask_rig")
 
 
-def cluster_on_this_host(options: dict[str, Any]) -> Any:
+def cluster_on_this_host(options: dict[str, Any]) -> "Cluster":
     if sys.platform != "linux":
         raise OptionError("workers need Linux; give --hosts that have it")
     from dask_rig.launch import prestart
@@ -37,7 +40,7 @@ def cluster_over_ssh(
     remote_python: str | None,
     ssh_config: str | None,
     **keywords: Any,
-) -> Any:
+) -> "Cluster":
     if (hosts is None) == (hostfile is None):
         raise OptionError("to use SSH, give either --hosts or --hostfile")
     try:
@@ -56,7 +59,7 @@ def cluster_over_ssh(
 
 def cluster_in_allocation(
     task: Task, shared_directory: str | None, flags: dict[str, Any], page: dict[str, Any]
-) -> Any:
+) -> "Cluster | None":
     """Only the first task gets a cluster. The others return when it has closed."""
     given = {"silence_logs": logging.WARNING, **flags}
     try:
@@ -79,7 +82,7 @@ def cluster_in_allocation(
     return None
 
 
-def run_as_client(cluster: Any, script: str, arguments: tuple[str, ...]) -> int:
+def run_as_client(cluster: "Cluster", script: str, arguments: tuple[str, ...]) -> int:
     import dask.config
 
     from dask_rig.network.keys import KeyFiles
@@ -105,7 +108,7 @@ def run_as_client(cluster: Any, script: str, arguments: tuple[str, ...]) -> int:
         keys.remove()
 
 
-def run_as_gang(cluster: Any, script: str, arguments: tuple[str, ...]) -> int:
+def run_as_gang(cluster: "Cluster", script: str, arguments: tuple[str, ...]) -> int:
     from distributed import Client
 
     import dask_rig.gang as gang

@@ -11,6 +11,7 @@ from typing import Any
 
 from dask.utils import format_time
 from distributed import Scheduler, Status, connect
+from distributed.comm import Comm
 
 from dask_rig import extension
 from dask_rig.allocation import member
@@ -55,7 +56,7 @@ class AllocationCluster(SchedulerCluster):
     ) -> None:
         self._task, self._options, self._given = task, options, given
         self._rendezvous_file = member.rendezvous_file(folder, task)
-        self._tasks: dict[int, tuple[str, Any]] = {}
+        self._tasks: dict[int, tuple[str, Comm]] = {}
         self._all_present, self._is_over = asyncio.Event(), asyncio.Event()
         self._own_part: asyncio.Future[None] | None = None
         self._watched: secret_paths.Watched | None = None
@@ -66,7 +67,7 @@ class AllocationCluster(SchedulerCluster):
         self._dashboard_address = settings["dashboard_address"]
         prepare_transport(options)
         super().__init__(
-            scheduler={"cls": scheduler.make_scheduler, "options": settings},
+            make_scheduler=lambda: scheduler.make_scheduler(**settings),
             security=security,
             silence_logs=options.silence_logs or False,
         )
@@ -108,7 +109,7 @@ class AllocationCluster(SchedulerCluster):
                 "--shared-directory that you can write to"
             ) from None
 
-    async def _admit(self, comm: Any, rank: int, node: str) -> Status:
+    async def _admit(self, comm: Comm, rank: int, node: str) -> Status:
         """The connection is ours until the end: a task whose connection closes leaves."""
         self._tasks[rank] = node, comm
         if len(self._tasks) == self._task.size:

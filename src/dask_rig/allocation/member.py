@@ -15,6 +15,7 @@ from typing import Any
 
 from dask.utils import format_time
 from distributed import Security, connect
+from distributed.comm import Comm
 
 from dask_rig.allocation.grants import Grant, Offer
 from dask_rig.allocation.tasks import Task
@@ -63,7 +64,7 @@ async def follow(task: Task, folder: Path, options: Options, given: Mapping[str,
 
 
 async def join(
-    comm: Any,
+    comm: Comm,
     task: Task,
     address: str,
     security: Security,

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -44,7 +44,7 @@ def main() -> None:
 @main.command(name="list", cls=RigCommand)
 @_where_flags
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def list_vms(clouds: tuple[str, ...], as_json: bool, **where: Any) -> None:
+def list_vms(clouds: tuple[str, ...], as_json: bool, **where: str | None) -> None:
     """List every VM that dask-rig made, whoever ran it."""
     with plain_reports():
         from dask_rig.cloud import inventory
@@ -62,7 +62,11 @@ def list_vms(clouds: tuple[str, ...], as_json: bool, **where: Any) -> None:
 @click.option("--all", "everything", is_flag=True, help="Every cluster, other people's too.")
 @click.option("--yes", is_flag=True, help="With --all, do not ask first.")
 def terminate(
-    clusters: tuple[str, ...], clouds: tuple[str, ...], everything: bool, yes: bool, **where: Any
+    clusters: tuple[str, ...],
+    clouds: tuple[str, ...],
+    everything: bool,
+    yes: bool,
+    **where: str | None,
 ) -> None:
     """End these clusters' VMs, with their disks and addresses."""
     with plain_reports():

@@ -91,10 +91,10 @@ def main(
                 raise OptionError("srun or mpirun has already chosen the hosts; drop --hosts")
             cluster = running.cluster_over_ssh({**options, **page}, **ssh)
         elif task is not None:
-            if (
-                cluster := running.cluster_in_allocation(task, shared_directory, options, page)
-            ) is None:
+            leader = running.cluster_in_allocation(task, shared_directory, options, page)
+            if leader is None:
                 return
+            cluster = leader
         else:
             cluster = running.cluster_on_this_host({**options, **page})
         with cluster:

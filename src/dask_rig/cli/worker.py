@@ -1,6 +1,7 @@
 """`dask-rig worker`, also `python -m dask_rig.cli.worker`."""
 
 import os
+import signal
 import socket
 from typing import Any
 
@@ -35,7 +36,7 @@ def main(
     arguments: tuple[str, ...],
     managed: bool = False,
     job_nodes: int | None = None,
-    job_warnings: tuple[Any, ...] = (),
+    job_warnings: tuple[signal.Signals, ...] = (),
     job_gpus: int = 0,
     options_file: str | None = None,
     host_class: type[RigWorker] = RigWorker,  # Not a flag: the drop-in passes its own.

@@ -24,7 +24,7 @@ from dask_rig.deploy import scheduler
 from dask_rig.deploy.base import POLL_SECONDS
 from dask_rig.deploy.grouped import GroupCluster, take_timing
 from dask_rig.deploy.remote import (
-    imagined_machine,
+    hypothetical_machine,
     keywords_of,
     refuse_near_misses,
     remote_options,
@@ -100,14 +100,14 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
 
         #: In the tag of each of its VMs.
         self.uuid = uuid.uuid4().hex[:8]
-        self._patience, delivery_keys = timing.join, DeliveryKeys.issue()
+        self._join_timeout, delivery_keys = timing.join, DeliveryKeys.issue()
         provider = self._provider = self.make_provider(settings)
         specs = self._specs = VmSpecs(
             provider=provider,
             settings=settings,
             cluster=self.uuid,
             receiver_files=delivery_keys.receiver_files,
-            patience=timing.join,
+            join_timeout=timing.join,
             worker_ports=options.worker_port or (),
             gpu_vendor=values.checked("gpu_vendor", _vendor, gpu_vendor),
             spot=values.checked("spot", values.boolean, spot) or settings.asks_for_spot,
@@ -122,22 +122,19 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
             "scheduler": for_scheduler,
             "security": keys.as_text(security, "scheduler"),
             "sender_keys": delivery_keys.sender,
-            "patience": timing.join,
+            "join_timeout": timing.join,
             "abandon_timeout": self._abandon_seconds,
         }
         content = bundle.for_scheduler(settings, for_main, {"options": packed})
         host = parse_host_port((for_scheduler.get("host") or "").rpartition("://")[2], 0)[0]
-        scheduler_vm = {
-            "provider": provider,
-            "vm": vms.Vm(provider, specs.for_scheduler(host, for_scheduler["port"])),
-            "sender": Sender(delivery_keys.sender, content),
-            "protocol": for_scheduler["protocol"],
-            "patience": timing.join,
-        }
+        scheduler_vm = vms.Vm(provider, specs.for_scheduler(host, for_scheduler["port"]))
+        self._sender = Sender(delivery_keys.sender, content)
         self._vms = vms.VmBackend(provider, self._make_vm, self._send_bundle)
         self.set_up_fleet(self._vms, timing, options, _known_shape(options), target)
         super().__init__(
-            scheduler={"cls": vms.SchedulerVm, "options": scheduler_vm},
+            make_scheduler=lambda: vms.SchedulerVm(
+                provider, scheduler_vm, self._sender, for_scheduler["protocol"], timing.join
+            ),
             security=security,
             **for_cluster,
         )
@@ -159,10 +156,10 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
 
     async def _wait_for_first_groups(self) -> None:
         """Until each has joined or been refused, and one at least has joined."""
-        fleet, patience = self._fleet, self._patience
-        deadline, had_one = time.monotonic() + patience, False
+        fleet, join_timeout = self._fleet, self._join_timeout
+        deadline, had_one = time.monotonic() + join_timeout, False
         while not fleet.is_complete:
-            self._raise_if_hopeless(fleet.wanted)
+            self._raise_if_failed(fleet.wanted)
             joined = [g.ready_at is not None for g in fleet.groups.values() if not g.is_leaving]
             if any(joined) and not had_one:
                 # Only now may it be known how many are wanted.
@@ -176,7 +173,7 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
             if not fleet.groups and time.monotonic() > deadline:
                 why = refusals[-1] if refusals else "each was taken back"
                 raise LaunchError(
-                    f"no VM was to be had within {format_time(patience)} ({why}); list "
+                    f"no VM was to be had within {format_time(join_timeout)} ({why}); list "
                     "more types of VM, try another zone, or for spot give on_demand_fallback=True"
                 )
             await asyncio.sleep(POLL_SECONDS)
@@ -188,7 +185,7 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
         await self._scheduler_view.ask("rig_send_bundle", host=host, port=port)
 
 
-def _time_or_never(value: Any) -> float | None:
+def _time_or_never(value: object) -> float | None:
     return None if value == "never" else values.duration(value)
 
 
@@ -213,9 +210,9 @@ def _worker_defaults(specs: VmSpecs[Any], options: Options) -> dict[str, Any]:
 def _refuse_impossible_with_gpus(options: Options) -> None:
     """Only where the options say nothing that depends on the VM's own GPUs."""
     count = options.n_workers or 1
-    is_choosy = options.workers or options.CUDA_VISIBLE_DEVICES or wants_gpus(options)
-    if count > 0 and not is_choosy:
-        plan(imagined_machine(2**10, 2**50, count), options)
+    chooses_gpus = options.workers or options.CUDA_VISIBLE_DEVICES or wants_gpus(options)
+    if count > 0 and not chooses_gpus:
+        plan(hypothetical_machine(2**10, 2**50, count), options)
 
 
 def _refuse_impossible_without_gpus(options: Options) -> None:
@@ -225,7 +222,7 @@ def _refuse_impossible_without_gpus(options: Options) -> None:
             "a GPU type, or say whose GPUs it has with gpu_vendor"
         )
     cores = 1 - min(0, options.n_workers or 0)
-    plan(imagined_machine(cores, 2**50, 0), options)
+    plan(hypothetical_machine(cores, 2**50, 0), options)
 
 
 def _scheduler_settings(

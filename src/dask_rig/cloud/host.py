@@ -65,13 +65,13 @@ def delete_self(cloud: str, token: str, requests: list[list[str]]) -> None:
         time.sleep(_DELETION_PAUSE)
 
 
-def receive_bundle(folder: Path, host: str, port: int, patience: float) -> str | None:
+def receive_bundle(folder: Path, host: str, port: int, join_timeout: float) -> str | None:
     """Returns what went wrong, if anything. Only a holder of the sender's key is listened to."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_verify_locations(folder / "sender-authority.pem")
     context.load_cert_chain(folder / "receiver.pem")
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + join_timeout
     with socket.create_server((host, port)) as server:
         while (left := deadline - time.monotonic()) > 0:
             server.settimeout(left)
@@ -85,7 +85,7 @@ def receive_bundle(folder: Path, host: str, port: int, patience: float) -> str |
                         break
         else:
             return (
-                f"nothing reached its port {port} within {patience:g} s (join_timeout); check "
+                f"nothing reached its port {port} within {join_timeout:g} s (join_timeout); check "
                 "that the firewall lets the VMs reach each other"
             )
     zipfile.ZipFile(io.BytesIO(bundle)).extractall(folder)
@@ -99,7 +99,7 @@ def _copy_to_console(output: IO[bytes]) -> None:
         sys.stdout.buffer.flush()
 
 
-def run_script(folder: Path, patience: float) -> str | None:
+def run_script(folder: Path, join_timeout: float) -> str | None:
     """Returns what went wrong, if anything. The script makes `ready` when only running is left."""
     script = subprocess.Popen(
         ["sh", str(folder / "script")],
@@ -110,11 +110,11 @@ def run_script(folder: Path, patience: float) -> str | None:
     copier = threading.Thread(target=_copy_to_console, args=[script.stdout], daemon=True)
     copier.start()
     with contextlib.suppress(subprocess.TimeoutExpired):
-        script.wait(patience)
+        script.wait(join_timeout)
     if script.poll() is None and not (folder / "ready").exists():
         script.kill()
         script.wait()
-        return f"setting up took more than {patience:g} s (join_timeout)"
+        return f"setting up took more than {join_timeout:g} s (join_timeout)"
     script.wait()
     copier.join(_FLUSH_SECONDS)  # A daemon that the script started may keep the pipe open.
     return f"exit status {script.returncode}" if script.returncode else None
@@ -122,7 +122,7 @@ def run_script(folder: Path, patience: float) -> str | None:
 
 def main(folder: Path) -> None:
     settings = json.loads((folder / "host.json").read_text())
-    patience = settings["patience"]
+    join_timeout = settings["join_timeout"]
     try:
         # The container's user may not be root, so only the folder keeps this VM's others out.
         folder.chmod(0o700)
@@ -130,10 +130,10 @@ def main(folder: Path) -> None:
         # After a restart nothing would ever join the cluster.
         if not (folder / "started").exists():
             (folder / "started").touch()
-            problem = receive_bundle(folder, settings["host"], settings["port"], patience)
-            if problem := problem or run_script(folder, patience):
+            problem = receive_bundle(folder, settings["host"], settings["port"], join_timeout)
+            if problem := problem or run_script(folder, join_timeout):
                 print(f"{FAILED}: {problem}", flush=True)
-                time.sleep(min(_LINGER_SECONDS, patience))
+                time.sleep(min(_LINGER_SECONDS, join_timeout))
     finally:
         if settings["deletion"]:
             delete_self(**settings["deletion"])

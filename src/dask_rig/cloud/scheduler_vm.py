@@ -25,9 +25,9 @@ class WorkerBundles(extension.Part):
 
     name = "dask-rig-worker-bundles"
 
-    def __init__(self, scheduler: Scheduler, sender: delivery.Sender, patience: float) -> None:
+    def __init__(self, scheduler: Scheduler, sender: delivery.Sender, join_timeout: float) -> None:
         super().__init__(scheduler)
-        self._sender, self._patience = sender, patience
+        self._sender, self._join_timeout = sender, join_timeout
         self._background = Background("sending a VM its bundle")
 
     def handlers(self) -> dict[str, Callable[..., Any]]:
@@ -37,7 +37,7 @@ class WorkerBundles(extension.Part):
         async def send() -> None:
             # The client finds out for itself that a VM has not joined.
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(self._join_timeout):
                     await self._sender.send(host, port)
 
         self._background.start(send())
@@ -79,7 +79,7 @@ def main(folder: Path, settings: dict[str, Any]) -> None:
         scheduler = Scheduler(security=Security(**settings["security"]), **settings["scheduler"])
         extend(scheduler)
         sender = delivery.Sender(settings["sender_keys"], (folder / "worker.zip").read_bytes())
-        extension.install(scheduler, WorkerBundles, sender, settings["patience"])
+        extension.install(scheduler, WorkerBundles, sender, settings["join_timeout"])
         if settings["abandon_timeout"]:
             extension.install(scheduler, UnusedShutdown, settings["abandon_timeout"])
         async with scheduler:

@@ -22,7 +22,7 @@ class VmSpecs(Generic[CloudSettings]):
     settings: CloudSettings
     cluster: str
     receiver_files: Mapping[str, str]
-    patience: float
+    join_timeout: float
     #: Those that the firewall is known to let through, if the user has named any.
     worker_ports: tuple[int, ...]
     # These are as the user gave them.
@@ -83,7 +83,7 @@ class VmSpecs(Generic[CloudSettings]):
         for_host = {
             "host": listen[0],
             "port": listen[1],
-            "patience": self.patience,
+            "join_timeout": self.join_timeout,
             "powers_off": ends_itself,
             "deletion": provider.self_deletion(name, settings) if deletes_itself else None,
         }

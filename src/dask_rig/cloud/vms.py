@@ -167,12 +167,12 @@ class VmBackend(Backend):
 
 class SchedulerVm(ProcessInterface):
     def __init__(
-        self, provider: Provider[Any], vm: Vm, sender: Sender, protocol: str, patience: float
+        self, provider: Provider[Any], vm: Vm, sender: Sender, protocol: str, join_timeout: float
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.name = vm.name
         self._provider, self._vm, self._sender = provider, vm, sender
-        self._scheme, self._patience = protocol.removesuffix("://"), patience
+        self._scheme, self._join_timeout = protocol.removesuffix("://"), join_timeout
         self._destroying: asyncio.Future[None] | None = None
 
     async def start(self) -> None:
@@ -199,7 +199,7 @@ class SchedulerVm(ProcessInterface):
 
     async def _wait_for_scheduler(self, host: str, port: int) -> str | None:
         """Returns what went wrong, if anything."""
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._join_timeout
         setting_up = asyncio.create_task(self._set_up(host, port))
         try:
             while (left := deadline - time.monotonic()) > 0 and self._destroying is None:
@@ -212,7 +212,7 @@ class SchedulerVm(ProcessInterface):
             setting_up.cancel()
         return (
             f"did not answer at {self.external_address or self.address} within "
-            f"{format_time(self._patience)} (join_timeout); check that its firewall lets this "
+            f"{format_time(self._join_timeout)} (join_timeout); check that its firewall lets this "
             "host in"
         )
 

@@ -1,17 +1,15 @@
 """What every cluster class has: waiting for workers, its page and link, and closing."""
 
 import asyncio
-import contextlib
 import functools
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from dask.utils import parse_timedelta
 from distributed.exceptions import WorkerStartTimeoutError
 
 from dask_rig import monitor
-from dask_rig._upstream.spec_cluster import HookedCluster, ReconcilingCluster
+from dask_rig._upstream.spec_cluster import HookedCluster
 from dask_rig.background import Background
 from dask_rig.deploy.scheduler import link_to_dashboard, with_http_prefix
 from dask_rig.errors import OptionError
@@ -49,7 +47,7 @@ class ClusterBase(HookedCluster):
     async def _wait_for_running(self, wanted: int, timeout: float | None) -> None:
         started = time.monotonic()
         while (running := await self._count_running(wanted)) < wanted:
-            self._raise_if_hopeless(wanted)
+            self._raise_if_failed(wanted)
             if timeout and time.monotonic() - started > timeout:
                 raise WorkerStartTimeoutError(running, wanted, timeout)
             await asyncio.sleep(POLL_SECONDS)
@@ -60,18 +58,5 @@ class ClusterBase(HookedCluster):
             self.scheduler_info.update(self.scheduler.identity(n_workers=-1))
         return running
 
-    def _raise_if_hopeless(self, wanted: int) -> None:
+    def _raise_if_failed(self, wanted: int) -> None:
         """If that many workers will never come."""
-
-
-class RigCluster(ClusterBase, ReconcilingCluster):
-    """One that is a SpecCluster."""
-
-    @contextlib.contextmanager
-    def starting(self) -> Iterator[None]:
-        """Around a constructor's work, so that one which raises leaves nothing running."""
-        try:
-            yield
-        except BaseException:
-            self.abandon_start()
-            raise

@@ -3,19 +3,16 @@
 import contextlib
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import psutil
 
 from dask_rig.deploy.preparation import warn
 from dask_rig.errors import OptionError
 from dask_rig.machine import Gpu, vendors
+from dask_rig.options import Options
 from dask_rig.planning import Slot
 from dask_rig.planning.devices import labels
-
-if TYPE_CHECKING:
-    from dask_rig.deploy.host import RigWorker
-    from dask_rig.deploy.local import LocalRigCluster
 
 _FIX = (
     "one RigWorker is all the workers of a host, so give it nprocs instead of repeating it "
@@ -26,11 +23,25 @@ _CONSEQUENCE = (
 )
 _WORKER_TITLE = "dask-rig worker ["
 
-_hosts: "weakref.WeakSet[RigWorker]" = weakref.WeakSet()
-_clusters: "weakref.WeakSet[LocalRigCluster]" = weakref.WeakSet()
+
+class Owner(Protocol):
+    """A RigWorker, or a cluster on this host."""
+
+    options: Options
+
+    @property
+    def slots(self) -> list[Slot]: ...
+    @property
+    def scheduler_address(self) -> str | None: ...
+    @property
+    def is_closed(self) -> bool: ...
 
 
-def add_workers(new: "RigWorker") -> None:
+_hosts: "weakref.WeakSet[Owner]" = weakref.WeakSet()
+_clusters: "weakref.WeakSet[Owner]" = weakref.WeakSet()
+
+
+def add_workers(new: Owner) -> None:
     for other in [other for other in _hosts if not other.is_closed]:
         if other.scheduler_address != new.scheduler_address:
             continue
@@ -45,15 +56,14 @@ def add_workers(new: "RigWorker") -> None:
     _hosts.add(new)
 
 
-def add_cluster(new: "LocalRigCluster") -> None:
+def add_cluster(new: Owner) -> None:
     """It has the GPUs of whatever slots it has filled, until it closes."""
     _clusters.add(new)
 
 
 def warn_if_taken(slots: Iterable[Slot]) -> None:
     slots = list(slots)
-    owners: list[RigWorker | LocalRigCluster] = [host for host in _hosts if not host.is_closed]
-    owners += [cluster for cluster in _clusters if cluster.status.name not in ("closed", "failed")]
+    owners = [owner for owner in (*_hosts, *_clusters) if not owner.is_closed]
     left = _gpus(slots)
     for other in owners:
         if shared := _shared(slots, other.slots):
@@ -83,6 +93,6 @@ def _is_worker(pid: int) -> bool:
     return False
 
 
-def _fills_the_host(workers: "RigWorker") -> bool:
+def _fills_the_host(workers: Owner) -> bool:
     options = workers.options
     return not (options.n_workers or options.workers or options.total_cores)

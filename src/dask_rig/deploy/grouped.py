@@ -29,7 +29,7 @@ from dask_rig.scaling.waiting import QueueTimeoutError
 logger = logging.getLogger("dask_rig")
 
 TIMING_DEFAULTS = {"join_timeout": "15m", "retire_timeout": "10m", "renew_ahead": None}
-_GOODBYE_SECONDS = 5.0
+_TERMINATE_SECONDS = 5.0
 # A shorter wait in a queue is not worth a word.
 _QUIET_SECONDS = 10.0
 _count = values.whole_number(0, 10**7)
@@ -48,15 +48,15 @@ def take_timing(given: dict[str, Any]) -> Timing:
 def _quiet_about_cancellations() -> Iterator[None]:
     """A closing scheduler logs a traceback for each worker that has left but not yet hung up."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_kept(record: logging.LogRecord) -> bool:
         return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
 
     theirs = logging.getLogger("distributed.scheduler")
-    theirs.addFilter(is_news)
+    theirs.addFilter(is_kept)
     try:
         yield
     finally:
-        theirs.removeFilter(is_news)
+        theirs.removeFilter(is_kept)
 
 
 class GroupCluster(SchedulerCluster):
@@ -102,7 +102,13 @@ class GroupCluster(SchedulerCluster):
                 )
         return ScalingTarget(**parsed)
 
-    def scale(self, n: Any = None, memory: Any = None, cores: Any = None, **groups: Any) -> Any:
+    def scale(
+        self,
+        n: int | None = None,
+        memory: int | str | None = None,
+        cores: int | None = None,
+        **groups: int | None,
+    ) -> Any:
         """Have at least this much. Groups that leave hand their results over first."""
         if unknown := groups.keys() - {self.group_unit}:
             raise UnknownOptionError(
@@ -122,10 +128,10 @@ class GroupCluster(SchedulerCluster):
         self._fleet.reset_backoff()
         return NoOpAwaitable() if self.asynchronous else None
 
-    def scale_up(self, n: Any = None, **amounts: Any) -> Any:
+    def scale_up(self, n: int | None = None, **amounts: Any) -> Any:
         return self.scale(n, **amounts)
 
-    async def scale_down(self, workers: Iterable[Any]) -> None:
+    async def scale_down(self, workers: Iterable[str | int]) -> None:
         """Send away the groups that these workers, given by name, belong to."""
         owners = (launchers.group_of_worker(str(name), self._fleet.groups) for name in workers)
         self._fleet.remove({owner for owner in owners if owner})
@@ -206,8 +212,8 @@ class GroupCluster(SchedulerCluster):
         while True:
             await asyncio.sleep(_QUIET_SECONDS)
             for activity in self._fleet.waiting:
-                if (news := (activity["reason"], bool(activity["estimated_start"]))) not in told:
-                    told.add(news)
+                if (cause := (activity["reason"], bool(activity["estimated_start"]))) not in told:
+                    told.add(cause)
                     logger.warning("%s", activity["text"])
 
     async def _count_running(self, wanted: int) -> int:
@@ -216,7 +222,7 @@ class GroupCluster(SchedulerCluster):
         workers = (await self._scheduler_view.ask("identity", n_workers=-1))["workers"].values()
         return sum(worker["status"] == "running" for worker in workers)
 
-    def _raise_if_hopeless(self, wanted: int) -> None:
+    def _raise_if_failed(self, wanted: int) -> None:
         failure, self._fleet.failure = self._fleet.failure, None
         if failure is not None:
             raise failure
@@ -244,7 +250,7 @@ class GroupCluster(SchedulerCluster):
 
     async def _wait_for_first_groups(self) -> None:
         while not self._fleet.is_complete:
-            self._raise_if_hopeless(self._fleet.wanted)
+            self._raise_if_failed(self._fleet.wanted)
             await asyncio.sleep(POLL_SECONDS)
 
     async def _stop_without_scheduler(self) -> None:
@@ -275,6 +281,6 @@ class GroupCluster(SchedulerCluster):
         elif self.scheduler_comm is not None and self.scheduler.status == Status.running:
             # It can fail in any way as it closes, and the groups must still be ended.
             with contextlib.suppress(Exception):
-                await asyncio.wait_for(self.scheduler_comm.terminate(), _GOODBYE_SECONDS)
+                await asyncio.wait_for(self.scheduler_comm.terminate(), _TERMINATE_SECONDS)
         closing = [] if self.scheduler is None else [self.scheduler.close()]
         await asyncio.gather(self._fleet.close(), *closing)

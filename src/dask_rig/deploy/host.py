@@ -55,13 +55,13 @@ class RigWorker:
         self._was_abandoned = False
         self._runner: LoopRunner | None = None
         self._starting: asyncio.Future[None] | None = None
-        self._complain = functools.partial(report_failure, scheduler, options)
+        self._report_failure = functools.partial(report_failure, scheduler, options)
         try:
             self._prepare(scheduler, dict(options))
         except BaseException as error:
             prestart.discard_spare()
             if self._reports_failure and isinstance(error, RigError):
-                self._complain(error)
+                self._report_failure(error)
             raise
         if asynchronous is False or (asynchronous is None and not _in_running_loop()):
             self._start_on_own_loop()
@@ -152,7 +152,7 @@ class RigWorker:
         except BaseException as error:
             await self._launcher.close(0)
             if self._reports_failure and isinstance(error, RigError) and has_answered:
-                await asyncio.to_thread(self._complain, error)
+                await asyncio.to_thread(self._report_failure, error)
             raise
 
     async def _start(self) -> Self:

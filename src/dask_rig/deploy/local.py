@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from dask.utils import format_bytes, parse_bytes
 from distributed import Adaptive, Status
+from tornado.ioloop import IOLoop
 
 from dask_rig import monitor
 from dask_rig._upstream.scheduler_records import is_serving
+from dask_rig._upstream.spec_cluster import ReconcilingCluster
 from dask_rig.deploy import device_conflicts
-from dask_rig.deploy.base import RigCluster
+from dask_rig.deploy.base import ClusterBase
 from dask_rig.deploy.preparation import prepare, warn
 from dask_rig.deploy.scheduler import (
     ON_OWN_ADDRESS,
@@ -40,7 +42,7 @@ if TYPE_CHECKING:
 
 
 @shows_options(without=("name", "dashboard_address"))
-class LocalRigCluster(RigCluster):
+class LocalRigCluster(ClusterBase, ReconcilingCluster):
     """One worker per GPU, or CPU workers if there are no GPUs, with a scheduler.
 
     Parameters that are not listed below mean what they do for
@@ -65,7 +67,7 @@ class LocalRigCluster(RigCluster):
         scheduler_kwargs: Mapping[str, Any] | None = None,
         scheduler_sync_interval: float = 1,
         asynchronous: bool = False,
-        loop: Any = None,
+        loop: IOLoop | None = None,
         **options: "Unpack[keywords.Local]",
     ) -> None:
         given: dict[str, Any] = {
@@ -140,6 +142,10 @@ class LocalRigCluster(RigCluster):
         return [spec["options"]["slot"] for spec in list(self.worker_spec.values())]
 
     @property
+    def is_closed(self) -> bool:
+        return self.status in (Status.closed, Status.failed)
+
+    @property
     def _is_cpu_only(self) -> bool:
         return not self.options.workers and not any(slot.gpus for slot in self._slots)
 
@@ -151,7 +157,7 @@ class LocalRigCluster(RigCluster):
         if not self.is_adaptive:
             yield from (slot for slot in free if slot.name in failed)
 
-    def scale(self, n: int = 0, memory: Any = None, cores: int | None = None) -> Any:
+    def scale(self, n: int = 0, memory: int | str | None = None, cores: int | None = None) -> Any:
         """Run this many workers. Leaving ones hand their results to the others first."""
         like = self._slots[0]
         if memory is not None:
@@ -179,7 +185,7 @@ class LocalRigCluster(RigCluster):
         known = self.scheduler.workers.get(nanny.last_address)
         return known is not None and is_serving(known)
 
-    def _make_room_for(self, wanted: Any) -> int:
+    def _make_room_for(self, wanted: object) -> int:
         if not isinstance(wanted, numbers.Integral) or wanted < 0:
             raise OptionError(f"cannot scale to {wanted!r} workers; give a whole number, 0 or more")
         n = int(wanted)
@@ -224,7 +230,7 @@ class LocalRigCluster(RigCluster):
         kwargs["maximum"] = min(room, kwargs.get("maximum", room))
         return super().adapt(*args, **kwargs)
 
-    def _raise_if_hopeless(self, wanted: int) -> None:
+    def _raise_if_failed(self, wanted: int) -> None:
         if self._failures and len(self.worker_spec) < wanted:
             raise next(reversed(self._failures.values()))
         if self._launcher.is_closed:

@@ -40,7 +40,7 @@ def forwarded_config() -> dict[str, Any]:
     """Dask's config, less its defaults, which would replace what the hosts' own files say."""
     import dask.config
 
-    def changed(now: Mapping[str, Any], usual: Any, path: str) -> dict[str, Any]:
+    def changed(now: Mapping[str, Any], usual: object, path: str) -> dict[str, Any]:
         usual = usual if isinstance(usual, Mapping) else {}
         return {
             key: changed(value, usual.get(key), f"{path}{key}.")
@@ -53,7 +53,7 @@ def forwarded_config() -> dict[str, Any]:
     return changed(dask.config.config, dask.config.merge(*dask.config.defaults), "")
 
 
-def without_launcher_class(worker_class: Any) -> dict[str, Any]:
+def without_launcher_class(worker_class: type | str | None) -> dict[str, Any]:
     """Stock clusters take the class that launches workers, which here is always ours."""
     name = getattr(worker_class, "__name__", str(worker_class)).rpartition(".")[2]
     is_launcher = worker_class is None or name in ("Nanny", "RigWorker", "CUDAWorker")
@@ -80,7 +80,7 @@ def wants_gpus(options: Options) -> bool:
     return bool(named or options.workers_per_gpu or options.gpus_per_worker)
 
 
-def imagined_machine(cores: int, memory: int, gpus: int) -> Machine:
+def hypothetical_machine(cores: int, memory: int, gpus: int) -> Machine:
     """For finding out, before a host is asked for, how many workers the options make."""
     cards = (Gpu(index=n, uuid=f"GPU-{n:08}", memory=2**44) for n in range(gpus))
     return Machine(cpus=tuple(range(cores)), memory=memory, gpus=tuple(cards))

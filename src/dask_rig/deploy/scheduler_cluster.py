@@ -5,10 +5,11 @@ import atexit
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, Self, TypedDict
+from collections.abc import Callable, Generator
+from typing import Any, Self
 
 from distributed import Scheduler, Security, Status, rpc
+from distributed.deploy.spec import ProcessInterface
 from distributed.utils import silence_logging_cmgr
 from tornado.ioloop import IOLoop
 
@@ -19,28 +20,22 @@ from dask_rig.errors import LaunchError, RigError
 _open: "weakref.WeakSet[SchedulerCluster]" = weakref.WeakSet()
 
 
-class SchedulerSpec(TypedDict):
-    #: Makes a Scheduler, or a ProcessInterface for one on another host.
-    cls: Callable[..., Any]
-    options: Mapping[str, Any]
-
-
 class SchedulerCluster(ClusterBase):
-    """The parameters mean what they do for `distributed.SpecCluster`."""
+    """`make_scheduler` is called on the loop. The others mean what they do for `distributed.SpecCluster`."""
 
     def __init__(
         self,
         *,
-        scheduler: SchedulerSpec,
+        make_scheduler: Callable[[], Scheduler | ProcessInterface],
         security: Security,
         name: str | None = None,
-        loop: Any = None,
+        loop: IOLoop | None = None,
         asynchronous: bool = False,
         silence_logs: int | str | bool = False,
         shutdown_on_close: bool = True,
         scheduler_sync_interval: float | str = 1,
     ) -> None:
-        self.scheduler_spec, self.scheduler, self.security = scheduler, None, security
+        self._make_scheduler, self.scheduler, self.security = make_scheduler, None, security
         self.shutdown_on_close = shutdown_on_close
         self._start_lock, self._close_lock = asyncio.Lock(), asyncio.Lock()
         self._silencing = contextlib.ExitStack()
@@ -80,7 +75,7 @@ class SchedulerCluster(ClusterBase):
 
     async def _start_scheduler(self) -> None:
         try:
-            self.scheduler = self.scheduler_spec["cls"](**self.scheduler_spec["options"])
+            self.scheduler = self._make_scheduler()
             await self.scheduler
             address = getattr(self.scheduler, "external_address", None) or self.scheduler.address
             arguments = self.security.get_connection_args("client")

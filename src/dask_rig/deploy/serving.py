@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
-from typing import Any
+from collections.abc import Awaitable
 
 from dask_rig.deploy.host import RigWorker
 from dask_rig.launch.reports import report_ready
@@ -28,7 +28,7 @@ async def _serve(workers: RigWorker, managed: bool) -> None:
     for signum in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signum, signals.put_nowait, signum)
 
-    async def until_signal(work: Any) -> signal.Signals | None:
+    async def until_signal(work: Awaitable[None]) -> signal.Signals | None:
         working, signalled = asyncio.ensure_future(work), asyncio.ensure_future(signals.get())
         await asyncio.wait([working, signalled], return_when=asyncio.FIRST_COMPLETED)
         if signalled.done():

@@ -15,7 +15,7 @@ class Library(NamedTuple):
     download: Callable[[Any], Any]
     #: None if it has no kernels.
     double: Callable[[Any], Any] | None = lambda array: array * 2
-    #: Whether a worker with no GPU gets a stand-in for its values.
+    #: Whether a worker with no GPU gets a placeholder for its values.
     has_stand_in: bool = True
 
 

@@ -16,12 +16,12 @@ from distributed import Client, get_worker
 from dask_rig.deploy.local import LocalRigCluster
 from dask_rig.deploy.scheduler import LOOPBACK
 from dask_rig.doctor import nvidia
-from dask_rig.doctor.examination import OPTIONS
 from dask_rig.doctor.findings import Finding, ok, problem
 from dask_rig.doctor.library_trial import try_libraries
 from dask_rig.errors import RigError, RigWarning
 from dask_rig.launch.launcher import EVENT_TOPIC
 from dask_rig.options import Options
+from dask_rig.options.declarations import Use, names_for
 from dask_rig.planning import Plan, Slot
 from dask_rig.planning.shares import readable
 from dask_rig.worker.current import here
@@ -35,7 +35,7 @@ _SEE_THE_LOG = "start with any finding above, or see the whole log with `dask-ri
 def try_workers(options: Options, planned: Plan, timeout: float) -> list[Finding]:
     """A host with no GPU tries one worker. One that fails does not stop the others."""
     slots = [slot for slot in planned if slot.gpus] or [planned[0]]
-    given = {name: getattr(options, name) for name in OPTIONS}
+    given = {name: getattr(options, name) for name in names_for(Use.DOCTOR)}
     # A library that crashes its worker is reported at once.
     config = {"rig": {}, "jit-unspill": False, "distributed.scheduler.allowed-failures": 0}
     with _quiet(), dask.config.set(config):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import dask.config
+from dask_jobqueue.core import Job
 
 from dask_rig.deploy.remote import WORKER_MODULE, keywords_of, refuse_near_misses
 from dask_rig.errors import OptionError
@@ -28,7 +29,7 @@ _STOCK_COMMAND = "distributed.cli.dask_worker"
 class Arguments:
     """A cluster's keywords, in three parts."""
 
-    def __init__(self, job_cls: Any, given: Mapping[str, Any]) -> None:
+    def __init__(self, job_cls: type[Job], given: Mapping[str, Any]) -> None:
         of_job = keywords_of(job_cls.__mro__)
         self.for_cluster: dict[str, Any] = {}
         self.for_job: dict[str, Any] = {}
@@ -90,7 +91,7 @@ class Arguments:
         ]:
             self.for_job[name] = values.checked(name, parse, self.setting(name))
 
-    def plain_job(self, job_cls: Any) -> Any:
+    def plain_job(self, job_cls: type[Job]) -> Job:
         """As dask-jobqueue alone would make it. Its warnings come with the real ones."""
         try:
             with warnings.catch_warnings(action="ignore"):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
+from dask_jobqueue.core import Job
 from distributed import Scheduler, Security
 
 from dask_rig._upstream import jobqueue as upstream
@@ -35,14 +36,14 @@ class QueueCluster(GroupCluster):
     """Submits and scales one of dask-jobqueue's job classes. See docs/batch-queues.md."""
 
     queue_system: QueueSystem
-    job_cls: Any
+    job_cls: type[Job]
     group_unit = "jobs"
     waits_for_first_workers = False
 
     def __init__(
         self,
         n_workers: int = 0,
-        job_cls: Any = None,
+        job_cls: type[Job] | None = None,
         *,
         gpus_per_job: int | None = None,
         gpu_type: str | None = None,
@@ -133,7 +134,7 @@ class QueueCluster(GroupCluster):
             settings = scheduler.reachable_settings(settings, options, security)
             self._dashboard_address = settings["dashboard_address"]
             super().__init__(
-                scheduler={"cls": scheduler_cls, "options": settings},
+                make_scheduler=lambda: scheduler_cls(**settings),
                 security=security,
                 **{name: own[name] for name in _FOR_BASE_CLASS if name in own},
             )
@@ -141,7 +142,7 @@ class QueueCluster(GroupCluster):
             self._keys.remove()
             raise
 
-    def _make_job(self, name: str = _NO_NAME) -> Any:
+    def _make_job(self, name: str = _NO_NAME) -> Job:
         try:
             address = self.scheduler.contact_address or self.scheduler.address
         except (AttributeError, ValueError):  # It has not started.
@@ -161,7 +162,13 @@ class QueueCluster(GroupCluster):
     def job_name(self) -> str:
         return str(self._make_job().job_name)
 
-    def scale(self, n: Any = None, jobs: Any = None, memory: Any = None, cores: Any = None) -> Any:  # type: ignore[override]
+    def scale(  # type: ignore[override]
+        self,
+        n: int | None = None,
+        jobs: int | None = None,
+        memory: int | str | None = None,
+        cores: int | None = None,
+    ) -> Any:
         """Have at least this much. Jobs that leave hand their results over first."""
         return super().scale(n, jobs=jobs, memory=memory, cores=cores)
 

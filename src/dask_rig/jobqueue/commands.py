@@ -32,11 +32,11 @@ class Answer(NamedTuple):
     command: str
     status: int | None
     output: str
-    complaint: str
+    stderr: str
 
     def checked(self) -> str:
         if self.status:
-            said = self.complaint.strip() or self.output.strip() or f"status {self.status}"
+            said = self.stderr.strip() or self.output.strip() or f"status {self.status}"
             raise LaunchError(f"{self.command} said: {said}")
         return self.output
 
@@ -77,7 +77,7 @@ def by_first_word(listing: str) -> dict[str, str]:
 
 
 async def call_for_job(command: Sequence[str], shell: bool) -> str:
-    """In place of dask-jobqueue's own, which has no time limit, and drops complaints."""
+    """In place of dask-jobqueue's own, which has no time limit, and drops stderr."""
     if not shell:
         return (await run(command)).checked()
     line = " ".join(command).removesuffix(" 2> /dev/null")  # As LSF's job submits.

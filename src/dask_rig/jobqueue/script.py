@@ -5,7 +5,6 @@ import hashlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dask_jobqueue.core import Job
 
@@ -16,7 +15,7 @@ from dask_rig.jobqueue.queues.base import GpuRequest, QueueSystem
 from dask_rig.options import values
 
 
-def warnings_for(system: QueueSystem, job: Job, drain_signal: Any) -> list[str]:
+def warnings_for(system: QueueSystem, job: Job, drain_signal: object) -> list[str]:
     """The names of the signals on which a job drains."""
     given = drain_signal if isinstance(drain_signal, list | tuple | set) else [drain_signal]
     found = [values.checked("drain_signal", warning_signal, value) for value in given]
@@ -42,10 +41,10 @@ class Script:
     node_launcher: str | None
     warnings: Sequence[str]
 
-    def job_class(self, stock: Any) -> type:
+    def job_class(self, stock: type[Job]) -> type[Job]:
         finish = self._finish
 
-        class RigJob(upstream.calling_through(commands.call_for_job), stock):  # type: ignore[misc]
+        class RigJob(upstream.calling_through(commands.call_for_job), stock):  # type: ignore[misc, valid-type]
             def __init__(self, scheduler: str, name: str, **arguments: Any) -> None:
                 super().__init__(scheduler, name=name, **arguments)
                 #: Finds the job in the queue, should its id never reach us.

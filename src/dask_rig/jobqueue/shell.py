@@ -61,5 +61,5 @@ def waiting_through(warnings: Collection[str], command: str, relay: str) -> str:
 
 def source(path: str) -> str:
     """Runs the job's prologue from that file, whose path is shell text."""
-    complaint = "cannot read job_script_prologue; give a shared_temp_directory that nodes can read"
-    return f"test -r {path} || {{ echo {shlex.quote(complaint)} >&2; exit 1; }}; . {path}"
+    stderr = "cannot read job_script_prologue; give a shared_temp_directory that nodes can read"
+    return f"test -r {path} || {{ echo {shlex.quote(stderr)} >&2; exit 1; }}; . {path}"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dask_rig.deploy.preparation import warn
-from dask_rig.deploy.remote import imagined_machine, wants_gpus
+from dask_rig.deploy.remote import hypothetical_machine, wants_gpus
 from dask_rig.errors import OptionError
 from dask_rig.jobqueue.queues.base import GpuRequest
 from dask_rig.options import Options, values
@@ -66,7 +66,7 @@ def size_job(
         )
     # A job may see GPUs that it was not given, so "none" is said outright.
     choice = options.gpus or ("all" if gpus else "none")
-    planned = plan(imagined_machine(cores, memory or _ANY_MEMORY, gpus), options, gpus=choice)
+    planned = plan(hypothetical_machine(cores, memory or _ANY_MEMORY, gpus), options, gpus=choice)
     for warning in planned.warnings:
         warn(warning)
     if cores < len(planned):

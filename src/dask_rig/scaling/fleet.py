@@ -185,7 +185,7 @@ class Fleet:
         for group in decision.expiring:
             text = f"{self._backend.label(group.name)} is near its walltime, and hands over"
             self._report("group-expiring", text, logging.INFO)
-            self._retire([group], patience=group.drain_at - time.monotonic())
+            self._retire([group], task_timeout=group.drain_at - time.monotonic())
         if decision.surplus:
             self._retire(decision.surplus)
         if self.lifecycle.state is FleetState.START_FAILED:
@@ -364,19 +364,19 @@ class Fleet:
 
         self._background.start(report_and_stop())
 
-    def _retire(self, groups: Sequence[Group], patience: float = 0.0) -> None:
+    def _retire(self, groups: Sequence[Group], task_timeout: float = 0.0) -> None:
         for group in groups:
             group.state = GroupState.LEAVING
         members = self._scheduler_view.members({group.name for group in groups})
         addresses = [address for own in members.values() for address in own]
-        patience = max(0.0, patience)
+        task_timeout = max(0.0, task_timeout)
         limit = min(group.ends_at for group in groups) - time.monotonic()
-        timeout = max(1.0, min(limit, patience + self._timing.retire))
+        timeout = max(1.0, min(limit, task_timeout + self._timing.retire))
 
         async def hand_over_and_stop() -> None:
             view, may_hold = self._scheduler_view, self.wanted > 0
             try:
-                problem = await view.hand_over(addresses, timeout, patience, may_hold)
+                problem = await view.hand_over(addresses, timeout, task_timeout, may_hold)
             except Exception as error:  # They must be ended all the same.
                 problem = repr(error)
             if problem:

@@ -76,13 +76,13 @@ class SchedulerView:
         return [groups[name] for name in (*empty, *reversed(busiest_first)) if name not in held]
 
     async def hand_over(
-        self, addresses: Sequence[str], timeout: float, patience: float, may_hold: bool
+        self, addresses: Sequence[str], timeout: float, task_timeout: float, may_hold: bool
     ) -> str | None:
-        """Their running tasks get `patience` seconds. Returns what went wrong, if anything."""
+        """Their running tasks get `task_timeout` seconds. Returns what went wrong, if anything."""
         scheduler = self._cluster.scheduler_address
         arguments = self._cluster.security.get_connection_args("client")
         return await hand_over(
-            addresses, scheduler, arguments, timeout, patience, scheduler_may_park=may_hold
+            addresses, scheduler, arguments, timeout, task_timeout, scheduler_may_park=may_hold
         )
 
     async def show_waiting(self, activities: Sequence[Mapping[str, Any]]) -> None:

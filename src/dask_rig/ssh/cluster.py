@@ -46,12 +46,12 @@ class SSHCluster(GroupCluster):
 
     def __init__(
         self,
-        hosts: Any,
-        connect_options: Any = None,
+        hosts: str | Sequence[str | Mapping[str, Any]] | Mapping[str, Mapping[str, Any] | None],
+        connect_options: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         worker_options: Mapping[str, Any] | None = None,
         scheduler_options: Mapping[str, Any] | None = None,
-        worker_class: Any = None,
-        remote_python: Any = None,
+        worker_class: type | str | None = None,
+        remote_python: str | Sequence[str] | None = None,
         *,
         prologue: str | Sequence[str] | None = None,
         jump_host: Any = None,
@@ -79,18 +79,17 @@ class SSHCluster(GroupCluster):
         common = {"directory": os.getcwd(), "path": sys.path[:1], "config": forwarded_config()}
         settings = scheduler.reachable_settings(settings, rig_options, for_scheduler)
         self._dashboard_address = settings["dashboard_address"]
-        others = [host.name for host in parsed[1:]]
-        first: dict[str, Any] = {
-            "host": parsed[0],
-            "settings": {**common, "scheduler": settings, "peers": others},
-        }
-        first |= {"connector": self._connector, "security": security, "tunnel": tunnel}
+        first = {**common, "scheduler": settings, "peers": [host.name for host in parsed[1:]]}
         backend = _Hosts(
             self._connector, working, lambda: {**common, "address": self.scheduler.address}
         )
         self.set_up_fleet(backend, timing, rig_options, None, ScalingTarget(groups=len(working)))
         super().__init__(
-            scheduler={"cls": RemoteScheduler, "options": first}, security=security, **own
+            make_scheduler=lambda: RemoteScheduler(
+                self._connector, parsed[0], first, security, tunnel
+            ),
+            security=security,
+            **own,
         )
 
     def after_close(self) -> None:

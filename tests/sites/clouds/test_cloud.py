@@ -256,7 +256,7 @@ def test_a_vm_that_cannot_be_had_does_not_end_the_start_but_one_that_fails_is_re
 def test_a_start_for_which_no_vm_can_be_had_fails_in_time(gcp):
     class Impatient(GCPCluster):
         async def after_start(self):  # The scheduler has had its time to boot.
-            self._patience = 1
+            self._join_timeout = 1
             await super().after_start()
 
     gcp.room = 0
@@ -265,7 +265,7 @@ def test_a_start_for_which_no_vm_can_be_had_fails_in_time(gcp):
     assert gcp.names() == []
 
 
-def test_an_error_in_a_drain_or_a_goodbye_leaves_no_vm(gcp):
+def test_an_error_in_a_drain_or_in_terminating_leaves_no_vm(gcp):
     def break_it(dask_scheduler):
         def fail(**_):
             raise RuntimeError("broken")
@@ -365,7 +365,7 @@ def test_the_key_in_a_vms_user_data_cannot_send_it_a_bundle(gcp, vms):
     cluster = unstarted(gcp, extra_bootstrap=["echo has its bundle", "exit"])
     vm = vms[make_worker_vm(cluster)]
     port, own = json.loads(vm.file("host.json"))["port"], vm.file("receiver.pem")
-    real = cluster.scheduler_spec["options"]["sender"]
+    real = cluster._sender
     posing = Sender({"tls_ca_file": own, "tls_client_cert": own, "tls_client_key": own}, b"x")
     posing._context.verify_mode = ssl.CERT_NONE
 

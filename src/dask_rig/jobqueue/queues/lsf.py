@@ -93,12 +93,12 @@ class Lsf(QueueSystem):
     async def own_jobs(self, job: Job) -> dict[str, str]:
         answer = await commands.run(["bjobs", "-noheader", "-o", "jobid job_description"])
         # In some versions, only these words tell an empty listing from a failure.
-        is_empty = "No unfinished job found" in answer.complaint + answer.output
+        is_empty = "No unfinished job found" in answer.stderr + answer.output
         return {} if is_empty else commands.by_first_word(answer.checked())
 
     async def survey(self, job: Job, ids: Sequence[str]) -> dict[str, GroupStatus]:
         answer = await commands.run(["bjobs", "-noheader", "-o", "jobid stat", *ids])
-        gone = re.findall(r"Job <(\d+)> is not found", answer.complaint + answer.output)
+        gone = re.findall(r"Job <(\d+)> is not found", answer.stderr + answer.output)
         rows = re.findall(r"^(\d+)\s+(\w+)", answer.output, re.MULTILINE)
         listed = {id: _STATES[state] for id, state in rows if state in _STATES}
         waiting = [id for id, seen in listed.items() if seen.state == "queued"]

@@ -97,11 +97,11 @@ class Pbs(QueueSystem):
         return _by_id((await commands.run(["qstat", "-f", *ids])).output) if ids else {}
 
     async def survey(self, job: Job, ids: Sequence[str]) -> dict[str, GroupStatus]:
-        # It fails if any of them has finished, and names those in its complaint.
+        # It fails if any of them has finished, and names those in its stderr.
         answer = await commands.run(["qstat", "-f", *ids])
         seen = {}
         for words, status in [("Unknown Job", UNLISTED), ("has finished", GroupStatus("ended"))]:
-            lines = " ".join(line for line in answer.complaint.splitlines() if words in line)
+            lines = " ".join(line for line in answer.stderr.splitlines() if words in line)
             seen.update({id: status for id in re.findall(r"(?<!\S)\d+\b", lines) if id in ids})
         for id, text in _by_id(answer.output).items():
             fields = dict(re.findall(r"^\s*([\w.]+) = (.*)$", text, re.MULTILINE))
