@@ -70,7 +70,7 @@ class GroupCluster(SchedulerCluster):
     may_outlive_our_connection: ClassVar[bool] = False
 
     #: Where the scheduler keeps the last group's results until the next has joined.
-    parking_folder: str | None = None
+    handover_folder: str | None = None
     may_have_gpus = True
 
     def set_up_fleet(

@@ -21,7 +21,7 @@ _open: "weakref.WeakSet[SchedulerCluster]" = weakref.WeakSet()
 
 
 class SchedulerCluster(ClusterBase):
-    """`make_scheduler` is called on the loop. The others mean what they do for `distributed.SpecCluster`."""
+    """`make_scheduler` is called on the loop. The other parameters are SpecCluster's."""
 
     def __init__(
         self,

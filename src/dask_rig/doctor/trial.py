@@ -19,7 +19,7 @@ from dask_rig.doctor import nvidia
 from dask_rig.doctor.findings import Finding, ok, problem
 from dask_rig.doctor.library_trial import try_libraries
 from dask_rig.errors import RigError, RigWarning
-from dask_rig.launch.launcher import EVENT_TOPIC
+from dask_rig.launch.losses import EVENT_TOPIC
 from dask_rig.options import Options
 from dask_rig.options.declarations import Use, names_for
 from dask_rig.planning import Plan, Slot

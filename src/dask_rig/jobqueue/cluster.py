@@ -90,7 +90,7 @@ class QueueCluster(GroupCluster):
 
         self.shared_temp_directory = arguments.setting("shared_temp_directory")
         shared = keys.shared_folder(self.shared_temp_directory)
-        self.parking_folder = str(shared)
+        self.handover_folder = str(shared)
         self.may_have_gpus = bool(gpus.number)
         self._keys = keys.KeyFiles(
             keys.security_across_hosts(options),

@@ -49,7 +49,7 @@ async def hand_over(
     timeout: float,
     patience: float = 0.0,
     open_store: OpenStore | None = None,
-    scheduler_may_park: bool = True,
+    scheduler_may_store: bool = True,
 ) -> str | None:
     """Take these workers out of the cluster, their results first.
 
@@ -67,7 +67,7 @@ async def hand_over(
         try:
             try:
                 async with asyncio.timeout(timeout):
-                    if open_store is None and scheduler_may_park:
+                    if open_store is None and scheduler_may_store:
                         can = await scheduler.get_metadata(keys=[CAN_STORE_KEY], default=None)
                         open_store = in_scheduler if can else None
                     with contextlib.closing(Handover(scheduler, addresses)) as handover:

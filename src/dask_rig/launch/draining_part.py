@@ -80,7 +80,7 @@ class Draining(extension.Part):
     def handlers(self) -> Mapping[str, Callable[..., Any]]:
         return {
             "rig_open_store": self._open_store,
-            "rig_park_in": self._allow_stores,
+            "rig_allow_stores": self._allow_stores,
             "rig_movable_tasks": self._movable_tasks,
         }
 

@@ -374,9 +374,9 @@ class Fleet:
         timeout = max(1.0, min(limit, task_timeout + self._timing.retire))
 
         async def hand_over_and_stop() -> None:
-            view, may_hold = self._scheduler_view, self.wanted > 0
+            view, may_store = self._scheduler_view, self.wanted > 0
             try:
-                problem = await view.hand_over(addresses, timeout, task_timeout, may_hold)
+                problem = await view.hand_over(addresses, timeout, task_timeout, may_store)
             except Exception as error:  # They must be ended all the same.
                 problem = repr(error)
             if problem:

@@ -32,9 +32,9 @@ class SchedulerView:
     async def open(self) -> None:
         await self.ask("set_metadata", keys=[REPORTS_KEY], value={})
         async with asyncio.timeout(_ANSWER_SECONDS):
-            can_hold_results = await extension.has(self._cluster.scheduler_comm, DRAINING_PART)
-        if can_hold_results:
-            await self.ask("rig_park_in", folder=self._cluster.parking_folder)
+            can_store_results = await extension.has(self._cluster.scheduler_comm, DRAINING_PART)
+        if can_store_results:
+            await self.ask("rig_allow_stores", folder=self._cluster.handover_folder)
 
     def members(self, names: Container[str]) -> dict[str, list[str]]:
         """Each group's workers, by address."""
@@ -76,13 +76,13 @@ class SchedulerView:
         return [groups[name] for name in (*empty, *reversed(busiest_first)) if name not in held]
 
     async def hand_over(
-        self, addresses: Sequence[str], timeout: float, task_timeout: float, may_hold: bool
+        self, addresses: Sequence[str], timeout: float, task_timeout: float, may_store: bool
     ) -> str | None:
         """Their running tasks get `task_timeout` seconds. Returns what went wrong, if anything."""
         scheduler = self._cluster.scheduler_address
         arguments = self._cluster.security.get_connection_args("client")
         return await hand_over(
-            addresses, scheduler, arguments, timeout, task_timeout, scheduler_may_park=may_hold
+            addresses, scheduler, arguments, timeout, task_timeout, scheduler_may_store=may_store
         )
 
     async def show_waiting(self, activities: Sequence[Mapping[str, Any]]) -> None:

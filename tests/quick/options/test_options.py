@@ -104,7 +104,7 @@ def test_values_are_read_as_people_type_them(name, typed, meant):
         ({"plugin": []}, "did you mean 'plugins'"),
     ],
 )
-def test_bad_options_name_the_cause_and_the_mend(given, complaint):
+def test_bad_options_name_the_cause_and_the_fix(given, complaint):
     with pytest.raises(OptionError, match=complaint):
         resolve(given)
 

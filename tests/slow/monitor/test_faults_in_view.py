@@ -116,7 +116,7 @@ def test_a_handover_store_is_listed_but_not_as_a_worker(scheduler, tmp_path):
     client, inner = scheduler, scheduler.cluster.scheduler
     client.run_on_scheduler(monitor.dask_setup)
     client.sync(extension.ensure_installed, client.scheduler, Draining)
-    client.sync(client.scheduler.rig_park_in, folder=str(tmp_path))
+    client.sync(client.scheduler.rig_allow_stores, folder=str(tmp_path))
     options = {"n_workers": 1, "gpus": "none", "dashboard": False, "host": "127.0.0.1"}
     with RigWorker(inner.address, name="parked-by-name", **options) as leaving:
         held = client.scatter(os.urandom(3 * MiB))

@@ -59,7 +59,7 @@ def test_a_pipeline_is_shown_and_goes_on_from_a_handover_store(scheduler, tmp_pa
     client, inner, calls = scheduler, scheduler.cluster.scheduler, tmp_path / "calls"
     client.run_on_scheduler(monitor.dask_setup)
     client.sync(extension.ensure_installed, client.scheduler, Draining)
-    client.sync(client.scheduler.rig_park_in, folder=str(tmp_path))
+    client.sync(client.scheduler.rig_allow_stores, folder=str(tmp_path))
     unlike = [{"resources": {"GPU": 1}}, {}]
     options = {"workers": unlike, "gpus": "none", "nthreads": 1, "host": "127.0.0.1"}
 
