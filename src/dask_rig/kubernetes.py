@@ -27,7 +27,7 @@ logger = logging.getLogger("dask_rig")
 # The operator's name for a Deployment, and then ours for one of its workers.
 _WORKER_NAME = re.compile(r"(.+-worker-[0-9a-f]{10})(-\d+)?")
 # The operator's HTTP request is given up after five minutes.
-_RETIRE_SECONDS, _PATIENCE_SECONDS = 240.0, 10.0
+_RETIRE_SECONDS, _TASK_SECONDS = 240.0, 10.0
 _HTTP_API = "distributed.http.scheduler.api"
 
 
@@ -94,7 +94,7 @@ class _Pods(extension.Part):
         scheduler, members = self.scheduler, self.members()
         addresses = [address for name in names for address in members[name]]
         where = scheduler.address, scheduler.connection_args
-        if trouble := await hand_over(addresses, *where, _RETIRE_SECONDS, _PATIENCE_SECONDS):
+        if trouble := await hand_over(addresses, *where, _RETIRE_SECONDS, _TASK_SECONDS):
             text = f"results held only by {', '.join(names)} may be lost: {trouble}"
             logger.warning("%s", text)
             scheduler.log_event(EVENT_TOPIC, {"action": "drain-incomplete", "message": text})
