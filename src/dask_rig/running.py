@@ -13,12 +13,12 @@ from dask_rig.errors import OptionError, printable
 from dask_rig.options import resolve
 
 if TYPE_CHECKING:
-    from distributed.deploy.cluster import Cluster
+    from dask_rig.deploy.base import ClusterBase
 
 logger = logging.getLogger("dask_rig")
 
 
-def cluster_on_this_host(options: dict[str, Any]) -> "Cluster":
+def cluster_on_this_host(options: dict[str, Any]) -> "ClusterBase":
     if sys.platform != "linux":
         raise OptionError("workers need Linux; give --hosts that have it")
     from dask_rig.launch import prestart
@@ -40,7 +40,7 @@ def cluster_over_ssh(
     remote_python: str | None,
     ssh_config: str | None,
     **keywords: Any,
-) -> "Cluster":
+) -> "ClusterBase":
     if (hosts is None) == (hostfile is None):
         raise OptionError("to use SSH, give either --hosts or --hostfile")
     try:
@@ -48,7 +48,7 @@ def cluster_over_ssh(
     except ImportError as error:
         raise OptionError(str(error)) from None
     return SSHCluster(
-        hosts if hostfile is None else read_hostfile(hostfile),
+        (hosts or "") if hostfile is None else read_hostfile(hostfile),
         connect_options={"config": [ssh_config]} if ssh_config else None,
         worker_options={"n_workers": options.pop("n_workers", None)},
         remote_python=remote_python,
@@ -59,7 +59,7 @@ def cluster_over_ssh(
 
 def cluster_in_allocation(
     task: Task, shared_directory: str | None, flags: dict[str, Any], page: dict[str, Any]
-) -> "Cluster | None":
+) -> "ClusterBase | None":
     """Only the first task gets a cluster. The others return when it has closed."""
     given = {"silence_logs": logging.WARNING, **flags}
     try:
@@ -82,7 +82,7 @@ def cluster_in_allocation(
     return None
 
 
-def run_as_client(cluster: "Cluster", script: str, arguments: tuple[str, ...]) -> int:
+def run_as_client(cluster: "ClusterBase", script: str, arguments: tuple[str, ...]) -> int:
     import dask.config
 
     from dask_rig.network.keys import KeyFiles
@@ -108,7 +108,7 @@ def run_as_client(cluster: "Cluster", script: str, arguments: tuple[str, ...]) -
         keys.remove()
 
 
-def run_as_gang(cluster: "Cluster", script: str, arguments: tuple[str, ...]) -> int:
+def run_as_gang(cluster: "ClusterBase", script: str, arguments: tuple[str, ...]) -> int:
     from distributed import Client
 
     import dask_rig.gang as gang

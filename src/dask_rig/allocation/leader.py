@@ -11,7 +11,7 @@ from typing import Any
 
 from dask.utils import format_time
 from distributed import Scheduler, Status, connect
-from distributed.comm import Comm
+from distributed.comm.core import Comm
 
 from dask_rig import extension
 from dask_rig.allocation import member

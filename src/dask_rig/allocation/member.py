@@ -15,7 +15,7 @@ from typing import Any
 
 from dask.utils import format_time
 from distributed import Security, connect
-from distributed.comm import Comm
+from distributed.comm.core import Comm
 
 from dask_rig.allocation.grants import Grant, Offer
 from dask_rig.allocation.tasks import Task

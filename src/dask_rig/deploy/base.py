@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from dask.utils import parse_timedelta
+from distributed import Security
 from distributed.exceptions import WorkerStartTimeoutError
 
 from dask_rig import monitor
@@ -19,6 +20,7 @@ POLL_SECONDS = 0.02
 
 class ClusterBase(HookedCluster):
     scheduler: Any
+    security: Security
     #: Where the dashboard listens, if that may not be the scheduler's own address.
     _dashboard_address: Any = None
 

@@ -45,7 +45,7 @@ class Script:
     def job_class(self, stock: type[Job]) -> type[Job]:
         finish = self._finish
 
-        class RigJob(upstream.calling_through(commands.call_for_job), stock):  # type: ignore[misc, valid-type]
+        class RigJob(upstream.calling_through(commands.call_for_job), stock):  # type: ignore[misc]
             def __init__(self, scheduler: str, name: str, **arguments: Any) -> None:
                 super().__init__(scheduler, name=name, **arguments)
                 #: Finds the job in the queue, should its id never reach us.
