@@ -99,7 +99,7 @@ class _Trial:
         await self._on(self._own.name, _spill)
         if not await self._reads_as(numbers, self._own.name, array):
             return False
-        if not (self._peer.gpus or library.has_stand_in):
+        if not (self._peer.gpus or library.has_placeholder):
             self._passed.append("but no transfer was tried, for want of a second GPU")
             return True
         peer = f"GPU {self._peer.gpus[0].label}" if self._peer.gpus else "a CPU worker"

@@ -16,7 +16,7 @@ class Library(NamedTuple):
     #: None if it has no kernels.
     double: Callable[[Any], Any] | None = lambda array: array * 2
     #: Whether a worker with no GPU gets a placeholder for its values.
-    has_stand_in: bool = True
+    has_placeholder: bool = True
 
 
 def _jax_upload(host: Any) -> Any:
@@ -66,6 +66,6 @@ LIBRARIES = (
         "cudf",
         lambda host: import_module("cudf").Series(host),
         lambda series: series.to_numpy(),
-        has_stand_in=False,
+        has_placeholder=False,
     ),
 )

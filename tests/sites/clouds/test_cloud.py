@@ -206,7 +206,8 @@ def test_the_cluster_of_a_killed_client_finishes_its_work_and_then_ends_itself(
         # With no right to delete themselves they stop. The next cluster only names them.
         stopped = cloud.names()
         wait_until(lambda: all(map(cloud.is_off, stopped)), 60)
-        cloud.add({"name": "kept", "labels": {TAG: "other"}, "status": "TERMINATED"})
+        kept = {"name": "kept", "machineType": "n1-standard-1", "status": "TERMINATED"}
+        cloud.add({**kept, "labels": {TAG: "other"}})
         own = cloud.instances[stopped[0]]["labels"][TAG]
         with cloud.cluster():
             wait_until(lambda: f"are charged for ({own}, other)" in caplog.text, 60)
