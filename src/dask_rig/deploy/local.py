@@ -108,7 +108,8 @@ class LocalRigCluster(ClusterBase, ReconcilingCluster):
             lambda: bool(self.worker_spec),
         )
         self._has_launched = False
-        self._failures: dict[Name, RigError] = {}
+        #: Why each worker that was given up failed, by name.
+        self.failures: dict[Name, RigError] = {}
         self._wanted_back: dict[Name, str | None] = {}
         specs = {slot.name: _spec(slot) for slot in self._slots}
         try:
@@ -151,7 +152,7 @@ class LocalRigCluster(ClusterBase, ReconcilingCluster):
 
     def _free_slots(self) -> Iterator[Slot]:
         """In the order to fill them. Adapting must not keep refilling a slot that failed."""
-        failed = dict(self._failures)
+        failed = dict(self.failures)
         free = [slot for slot in self._slots if slot.name not in self.worker_spec]
         yield from (slot for slot in free if slot.name not in failed)
         if not self.is_adaptive:
@@ -168,7 +169,7 @@ class LocalRigCluster(ClusterBase, ReconcilingCluster):
             n = max(n, math.ceil(cores / like.nthreads))
         n = self._make_room_for(n)
         if not self.is_adaptive:
-            self._failures.clear()
+            self.failures.clear()
             if self.loop is not None and self.status == Status.running:
                 self.loop.add_callback(monitor.forget_missing, self.scheduler, self._launcher.id)
         # A worker that the scheduler has just retired still has its nanny for a moment.
@@ -231,8 +232,8 @@ class LocalRigCluster(ClusterBase, ReconcilingCluster):
         return super().adapt(*args, **kwargs)
 
     def _raise_if_failed(self, wanted: int) -> None:
-        if self._failures and len(self.worker_spec) < wanted:
-            raise next(reversed(self._failures.values()))
+        if self.failures and len(self.worker_spec) < wanted:
+            raise next(reversed(self.failures.values()))
         if self._launcher.is_closed:
             raise LaunchError("the cluster was closed while waiting for workers")
 
@@ -287,7 +288,7 @@ class LocalRigCluster(ClusterBase, ReconcilingCluster):
         def give_up(error: RigError) -> None:
             self.worker_spec.pop(slot.name, None)
             if not self._launcher.is_closed:
-                self._failures[slot.name] = error
+                self.failures[slot.name] = error
                 facts = identity.slot_facts(slot, self._launcher.id, restarts=0)
                 self._launcher.report(
                     "worker-given-up", str(error), logging.ERROR, worker=slot.name, slot=facts
@@ -306,7 +307,7 @@ class LocalRigCluster(ClusterBase, ReconcilingCluster):
             return
         del self.workers[name]
         if nanny.failure is not None:
-            self._failures[name] = nanny.failure
+            self.failures[name] = nanny.failure
         elif self._wanted_back.pop(name, "") == nanny.last_address:
             self.reconcile_soon()
             return

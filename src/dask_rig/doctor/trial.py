@@ -105,9 +105,11 @@ async def _send_through(cluster: LocalRigCluster, client: Client, slot: Slot, da
     return await client.submit(_round_trip, sent, workers=[slot.name], pure=False)
 
 
-def _failure_of(cluster: LocalRigCluster, slot: Slot) -> str | None:
+def _failure_of(cluster: LocalRigCluster, slot: Slot) -> str:
     events = (event for _, event in cluster.scheduler.get_events(EVENT_TOPIC))
-    return next((e["message"] for e in events if e.get("worker") == slot.name), None)
+    # On a busy host an event can be lost, and the cluster's own record comes a moment later.
+    recorded = str(cluster.failures.get(slot.name) or "")
+    return next((e["message"] for e in events if e.get("worker") == slot.name), recorded)
 
 
 def _round_trip(data: bytes) -> bytes:
