@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Awaitable, Coroutine
+from typing import Any, TypeVar
 
 logger = logging.getLogger("dask_rig")
+
+T = TypeVar("T")
 
 
 class Background:
@@ -40,3 +42,14 @@ class Background:
 
     def _others(self) -> "set[asyncio.Task[Any]]":
         return self._tasks - {asyncio.current_task()}
+
+
+async def unless(interruption: Awaitable[object], work: Awaitable[T]) -> T | None:
+    """The work's result, or None if the interruption comes first. Neither is left running."""
+    working, interrupting = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
+    try:
+        await asyncio.wait([working, interrupting], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else None
+    finally:
+        working.cancel()
+        interrupting.cancel()

@@ -38,6 +38,10 @@ logger = logging.getLogger("dask_rig")
 DaskThreadPoolExecutor = threadpoolexecutor.ThreadPoolExecutor
 #: Such as `client.scheduler`. Its attributes call the scheduler's handlers.
 SchedulerRpc = PooledRPCCall | rpc
+#: What `Worker.execute` and `Worker.gather_dep` return.
+Event = events.StateMachineEvent
+Success = events.ExecuteSuccessEvent
+WorkerTask = events.TaskState
 
 
 def runs_in_executor(worker: Worker, key: Key) -> bool:
@@ -57,14 +61,14 @@ def result_in(outcome: dict[str, Any]) -> Any:
 
 def defer_contained_inputs(
     task: Any, contain: Callable[[Any], Any], converter_to: Callable[[type], Any]
-) -> set[Any]:
+) -> set[Key]:
     """The keys that the task gets only as items of lists, tuples and dicts.
 
     From now on, each such container passes through `contain` when it has been built.
     """
     patches.apply(patches.LAZY_INPUTS)
-    contained: set[Any] = set()
-    direct: set[Any] = set()
+    contained: set[Key] = set()
+    direct: set[Key] = set()
 
     def visit(node: Any, is_item: bool) -> None:
         if isinstance(node, task_spec.List | task_spec.Tuple | task_spec.Dict):
@@ -97,7 +101,7 @@ def failed_outcome(error: BaseException) -> dict[str, Any]:
     return {**rescheduled_outcome(), **error_message(error), "actual_exception": error, **times}
 
 
-def log_history(worker: Worker) -> Any:
+def log_history(worker: Worker) -> logging.Handler:
     """The handler whose records `get_logs` returns."""
     return worker._deque_handler
 
@@ -106,12 +110,7 @@ def _stimulus() -> str:
     return f"dask-rig-{time.time()}"
 
 
-def is_success(event: Any) -> bool:
-    return isinstance(event, events.ExecuteSuccessEvent)
-
-
-def task_of(worker: Worker, key: Any) -> Any:
-    """Its TaskState, or None."""
+def task_of(worker: Worker, key: Key) -> WorkerTask | None:
     return worker.state.tasks.get(key)
 
 
@@ -132,8 +131,8 @@ def has_seceded_tasks(worker: Worker) -> bool:
     return bool(worker.state.long_running)
 
 
-def next_tasks(worker: Worker, count: int) -> list[Any]:
-    """The TaskStates that are first in line, with their inputs on this worker."""
+def next_tasks(worker: Worker, count: int) -> list[WorkerTask]:
+    """Those that are first in line, with their inputs on this worker."""
     queues = worker.state.ready, worker.state.constrained
     firsts = [task for queue in queues for task in queue.peekn(count)]
     return sorted(firsts, key=lambda task: task.priority or ())[:count]
@@ -164,35 +163,35 @@ def counted_as_sending(worker: Worker) -> Iterator[None]:
         worker.transfer_outgoing_count -= 1
 
 
-def failure_event(worker: Worker, key: Any, error: BaseException) -> Any:
+def failure_event(worker: Worker, key: Key, error: BaseException) -> Event:
     run_id = worker.state.tasks[key].run_id
     return events.ExecuteFailureEvent.from_exception(
         error, key=key, run_id=run_id, stimulus_id=_stimulus()
     )
 
 
-def reschedule_event(key: Any) -> Any:
+def reschedule_event(key: Key) -> Event:
     return events.RescheduleEvent(key=key, stimulus_id=_stimulus())
 
 
-def received_event(peer: str, total_nbytes: int) -> Any:
+def received_event(peer: str, total_nbytes: int) -> events.GatherDepSuccessEvent:
     """What `Worker.gather_dep` returns on success, with no data yet."""
     return events.GatherDepSuccessEvent(
         worker=peer, total_nbytes=total_nbytes, data={}, stimulus_id=_stimulus()
     )
 
 
-def unreachable_event(peer: str, total_nbytes: int) -> Any:
+def unreachable_event(peer: str, total_nbytes: int) -> Event:
     return events.GatherDepNetworkFailureEvent(
         worker=peer, total_nbytes=total_nbytes, stimulus_id=_stimulus()
     )
 
 
-def received_data(event: Any) -> dict[Any, Any] | None:
+def received_data(event: Event) -> dict[Key, Any] | None:
     return event.data if isinstance(event, events.GatherDepSuccessEvent) else None
 
 
-def free_key(worker: Worker, key: Any) -> None:
+def free_key(worker: Worker, key: Key) -> None:
     """Drop a result, and tell the scheduler that this worker no longer has it."""
     worker.handle_stimulus(events.FreeKeysEvent(keys=[key], stimulus_id=_stimulus()))
 
@@ -216,7 +215,7 @@ def withholding(worker: Worker, resource: str) -> Iterator[Callable[[], bool]]:
                 worker.handle_stimulus(events.UnpauseEvent(stimulus_id=_stimulus()))
 
 
-def correct_size(worker: Worker, key: Any, size: int) -> None:
+def correct_size(worker: Worker, key: Key, size: int) -> None:
     task = worker.state.tasks[key]
     worker.state.nbytes += size - (task.nbytes or 0)
     task.nbytes = size

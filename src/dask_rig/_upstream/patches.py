@@ -205,7 +205,7 @@ DEVICE_SERIALIZATION = Patch(
 GATHER_REFUSES_GANGS = Patch(
     "your program",
     "`gather` of a client that has submitted a gang",
-    "It would hand a gang back unfinished, as it does anything that is not a Dask future.",
+    "It would return a gang unfinished, as it does anything that is not a Dask future.",
     "correctness",
     (Has("distributed:Client.gather", "futures"),),
 )
@@ -285,7 +285,7 @@ STEP_SCHEDULING = Patch(
     "scheduler",
     "The records of the tasks in a graph with `map_batches`",
     "Their restrictions are changed, to [place them and hold them back]"
-    "(pipelines.md#what-the-scheduler-shows). A finished task with a small result, such as a "
+    "(pipelines.md#backpressure). A finished task with a small result, such as a "
     "write, is replaced by that result, so that losing a worker does not repeat it.",
     "correctness",
     (
@@ -510,7 +510,7 @@ FREED_MEMORY = Patch(
 GPU_METRICS = Patch(
     "worker",
     "`one_time`, `real_time` and `NVML_STATE` in `distributed.diagnostics.nvml`",
-    "GPU figures come from the worker's own card, by UUID. Dask fails on some masks, and reads an "
+    "GPU figures come from the worker's own GPU, by UUID. Dask fails on some masks, and reads an "
     "empty one as GPU 0.",
     "correctness",
     (

@@ -30,10 +30,11 @@ def staying(scheduler: Scheduler) -> list[WorkerState]:
     return list(filter(is_staying, scheduler.workers.values()))
 
 
-def closing_reason(event: Any) -> str | None:
+def closing_reason(event: object) -> str | None:
     """If this event, on a worker's own topic, says that it has begun to close."""
-    is_closing = isinstance(event, Mapping) and event.get("action") == "closing-worker"
-    return str(event.get("reason")) if is_closing else None
+    if isinstance(event, Mapping) and event.get("action") == "closing-worker":
+        return str(event.get("reason"))
+    return None
 
 
 def is_faulty_closing(reason: str) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import distributed.shuffle._core
+from dask.typing import Key
 from distributed import Scheduler
 from distributed.shuffle._core import ShuffleRun, barrier_key, id_from_key
 from distributed.shuffle._disk import DiskShardsBuffer
@@ -103,7 +104,7 @@ def rechunk_cupy_on_the_host(has_gpu: bool) -> None:
 
         return split
 
-    def join(self: Any, partition_id: Any, key: Any, **_: Any) -> Any:
+    def join(self: Any, partition_id: Any, key: Key, **_: Any) -> Any:
         shards = [shard for some in self._read_from_disk(partition_id) for shard in some]
         joined = convert_chunk([[shard[:2] for shard in shards]])
         if not (has_gpu and any(shard[2:] for shard in shards)):
@@ -157,7 +158,7 @@ def restart_when_stale(scheduler: Scheduler) -> None:
         return
     restarts: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def barriers_to_restart(key: Any, run_id: int, exception_text: str, **_: Any) -> list[Any]:
+    def barriers_to_restart(key: Key, run_id: int, exception_text: str, **_: Any) -> list[Any]:
         task = scheduler.tasks.get(key)
         is_current = task and task.state == "processing" and task.run_id == run_id
         # The text is the error's repr, which names its type. The error itself is still pickled.

@@ -11,8 +11,10 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from dask._task_spec import Task
+from dask.typing import Key
 from distributed import Scheduler, Worker
 from distributed import worker_state_machine as events
+from distributed.comm.core import Comm
 from distributed.core import clean_exception, error_message, send_recv
 from distributed.protocol import core
 from distributed.protocol import pickle as dask_pickle
@@ -86,7 +88,7 @@ def idle_metrics(like: Mapping[str, Any], on_disk: int) -> dict[str, Any]:
     }
 
 
-async def ask_for_frames(comm: Any, keys: Sequence[Any]) -> dict[Any, Serialized] | None:
+async def ask_for_frames(comm: Comm, keys: Sequence[Key]) -> dict[Key, Serialized] | None:
     """Those that the worker could serialise, or None if it is busy. `comm` must not unpickle."""
     reply = await send_recv(
         comm, op="get_data", keys=keys, who=None, serializers=["dask", "pickle", "error"]
@@ -101,7 +103,7 @@ def _is_error(header: Mapping[str, Any]) -> bool:
     return header.get("serializer") == "error" or any(map(_is_error, header.get("sub-headers", ())))
 
 
-async def answer_with_frames(comm: Any, values: Mapping[Any, Serialized]) -> None:
+async def answer_with_frames(comm: Comm, values: Mapping[Key, Serialized]) -> None:
     await comm.write({"status": "OK", "data": dict(values)})
     await comm.read()
 
@@ -116,7 +118,7 @@ def removal_among(worker_events: Sequence[tuple[float, Any]]) -> Mapping[str, An
     return next((event for _, event in reversed(worker_events) if is_removal(event)), None)
 
 
-def is_removal(event: Any) -> bool:
+def is_removal(event: object) -> bool:
     return isinstance(event, Mapping) and event.get("action") == "remove-worker"
 
 
@@ -146,7 +148,7 @@ def workers_to_retire(
 def honour_loose_restrictions(scheduler: Scheduler) -> None:
     """Dask forgets `allow_other_workers` for a task that met a moment with no worker at all."""
 
-    def loose_tasks() -> dict[Any, str]:
+    def loose_tasks() -> dict[Key, str]:
         loose = [task for task in scheduler.unrunnable if task.loose_restrictions]
         # A worker that lacks a resource would take the task, and never run it.
         return {task.key: "processing" for task in loose if not task.resource_restrictions}
@@ -164,7 +166,7 @@ def read_despite_a_full_disk(data: Any) -> None:
     """Dask's read of a spilled value fails if it cannot spill another in its place."""
 
     def tolerant(usual: Any) -> Any:
-        def slow_to_fast(key: Any) -> Any:
+        def slow_to_fast(key: Key) -> Any:
             try:
                 return usual(key)
             except (OSError, MaxSpillExceeded):
@@ -176,7 +178,7 @@ def read_despite_a_full_disk(data: Any) -> None:
         patches.apply(patches.READ_WITH_FULL_DISK, data, slow_to_fast=tolerant)
 
 
-def failed_fetch_error(event: Any) -> BaseException | None:
+def failed_fetch_error(event: events.StateMachineEvent) -> BaseException | None:
     """Why `gather_dep` could not read its reply, which Dask answers by waiting for ever."""
     if not isinstance(event, events.GatherDepFailureEvent):
         return None
@@ -188,7 +190,7 @@ def drop_idle_connections(worker: Worker, peer: str) -> None:
         comm.abort()
 
 
-def end_flights(worker: Worker, keys: Iterable[Any]) -> None:
+def end_flights(worker: Worker, keys: Iterable[Key]) -> None:
     """Of values that have come another way. Were one released first, the worker would crash."""
     patches.apply(patches.FETCH_OF_DELIVERED_VALUE)
     state = worker.state
@@ -200,7 +202,7 @@ def end_flights(worker: Worker, keys: Iterable[Any]) -> None:
             task.coming_from = None
 
 
-def fail_tasks_that_need(worker: Worker, key: Any, error: BaseException) -> None:
+def fail_tasks_that_need(worker: Worker, key: Key, error: BaseException) -> None:
     """The scheduler then takes them back from this worker."""
     told = error_message(error)
     for task in worker.state.tasks[key].dependents if key in worker.state.tasks else ():

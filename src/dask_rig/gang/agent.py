@@ -15,6 +15,7 @@ import cloudpickle
 import dask.config
 import psutil
 from distributed import Status, Worker
+from distributed.comm.core import Comm
 
 from dask_rig._upstream import distributed as upstream
 from dask_rig.background import Background
@@ -39,7 +40,7 @@ _SHARERS_CAPS = ("CUPY_GPU_MEMORY_LIMIT", "XLA_CLIENT_MEM_FRACTION")
 
 
 def install_agent(dask_worker: Worker) -> None:
-    async def serve(comm: Any) -> Status:
+    async def serve(comm: Comm) -> Status:
         try:
             with contextlib.suppress(OSError):
                 await _serve(dask_worker, comm)
@@ -50,7 +51,7 @@ def install_agent(dask_worker: Worker) -> None:
     dask_worker.handlers["rig_gang"] = serve
 
 
-async def _serve(worker: Worker, comm: Any) -> None:
+async def _serve(worker: Worker, comm: Comm) -> None:
     ranks: list[_RankProcess] = []
     has_succeeded = False
     with upstream.withholding(worker, "GPU") as is_free:
@@ -96,7 +97,7 @@ def _has_stale_indices(mask: str) -> bool:
 
 class _RankProcess:
     def __init__(
-        self, worker: Worker, comm: Any, order: dict[str, Any], call: bytes, count: int
+        self, worker: Worker, comm: Comm, order: dict[str, Any], call: bytes, count: int
     ) -> None:
         self._worker, self._comm, self._order, self._call = worker, comm, order, call
         self._count = count

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from dask.typing import Key
 from distributed import Security
 
 from dask_rig import rows
@@ -32,7 +33,7 @@ def read(
     """
     readers = [_Reader(scheduler, plan) for plan in plans]
 
-    def fetch(number: int) -> list[dict[Any, Any]]:
+    def fetch(number: int) -> list[dict[int, Any]]:
         with serialization.staying_packed():
             return [reader.fetch(number) for reader in readers]
 
@@ -42,7 +43,7 @@ def read(
 
     # Even with nothing ahead, since the caller may be running an event loop of its own.
     thread = ThreadPoolExecutor(1, thread_name_prefix="dask-rig shard")
-    coming: collections.deque[tuple[int, Future[list[dict[Any, Any]]]]] = collections.deque()
+    coming: collections.deque[tuple[int, Future[list[dict[int, Any]]]]] = collections.deque()
     try:
         for number in numbers:
             coming.append((number, thread.submit(fetch, number)))
@@ -62,7 +63,7 @@ class _Reader:
 
     def __init__(self, scheduler: Contact, plan: ShardPlan) -> None:
         self._scheduler, self._plan = scheduler, plan
-        self._kept_key: Any = None
+        self._kept_key: Key | None = None
         self._kept: Any = None
 
     def fetch(self, number: int) -> dict[int, Any]:
@@ -95,7 +96,7 @@ def _is_cut(part: PartitionSlice) -> bool:
     return part.stop is not None and part.stop - part.start != part.length
 
 
-async def _fetch(scheduler: Contact, key: Any) -> Any:
+async def _fetch(scheduler: Contact, key: Key) -> Any:
     address, security = scheduler
     pool = await ConnectionPool(connection_args=security.get_connection_args("worker"))
     deadline = time.monotonic() + _FETCH_SECONDS

@@ -193,8 +193,10 @@ class Gang(concurrent.futures.Future[list[Any]]):
             was = self.status
             why = f", since {self.reason}" if self.reason else ""
             if self._comm is not None:
-                with contextlib.suppress(OSError):
-                    await self._comm.write({"op": "cancel"})
+                error = None
+                if not cancelled.done():
+                    error = f"it was still {was} after {timeout:g} s; raise timeout"
+                await _cancel(self._comm, error)
                 await asyncio.wait([following], timeout=_ENDING_SECONDS)
             if cancelled.done():
                 self.status = "cancelled"
@@ -228,7 +230,11 @@ class Gang(concurrent.futures.Future[list[Any]]):
         """Returns the scheduler's last message."""
         if data is not None:
             self.reason = WAITING_FOR_DATA
-            sources = await partitions.measure(self._client, data)
+            try:
+                sources = await partitions.measure(self._client, data)
+            except Exception as error:
+                await _cancel(comm, f"its data could not be computed: {error!r}")
+                raise
             await comm.write({"op": "measured", "sources": sources})
         self._comm = comm
         while (message := await comm.read())["op"] not in ("finished", "failed", "cancelled"):
@@ -257,6 +263,12 @@ class Gang(concurrent.futures.Future[list[Any]]):
             self.status = "waiting"
             output.flush()
             print(f"{printable(message['message'])}; starting the gang again", file=sys.stderr)
+
+
+async def _cancel(scheduler: Comm, error: str | None) -> None:
+    """With an error, `status` lists the gang as failed."""
+    with contextlib.suppress(OSError):
+        await scheduler.write({"op": "cancel", **({"error": error} if error else {})})
 
 
 def _error_from(message: Mapping[str, Any]) -> GangError:

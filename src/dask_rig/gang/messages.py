@@ -32,7 +32,7 @@ class RankSetup(NamedTuple):
     #: Pickled, as `partitions.Data` has it. None without data.
     layout: bytes | None
     #: Its `ShardPlan` of each collection, as plain tuples.
-    plans: Any
+    plans: Sequence[Sequence[Any]]
     #: Whether it has its worker's share of a GPU, not all of it.
     is_sharing: bool
     host: str

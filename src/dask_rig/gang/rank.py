@@ -27,6 +27,7 @@ from dask_rig.process.channel import Channel
 from dask_rig.rows import library_of
 from dask_rig.script import startup
 from dask_rig.store import serialization
+from dask_rig.worker.allocators import cap_torch
 from dask_rig.worker.current import here
 
 # A rank that takes this long to exit says why.
@@ -86,7 +87,7 @@ def _plain(value: Any) -> Any:
     return value.detach().cpu() if library_of(value) == "torch" and is_tensor else value
 
 
-def _send(message: tuple[Any, ...]) -> None:
+def _send(message: tuple[object, ...]) -> None:
     assert _state.worker is not None
     if os.getpid() == _state.pid:
         with _sending:
@@ -111,7 +112,9 @@ def main(setup: RankSetup, worker: Channel, _: object) -> int:
     _state.rank = Rank(rank, local_rank, size, attempt, _shard_of(rank, setup), local_size)
     _state.worker, _state.pid = worker, os.getpid()
     if setup.is_sharing and here().sharers > 1:
-        _require("torch", "hold torch to its share of the GPU", _hold_torch_to_share)
+        _require(
+            "torch", "hold torch to its share of the GPU", lambda: cap_torch(1 / here().sharers)
+        )
     if setup.layout is not None and size > 1:
         double_split.guard.send = _send
         _require("torch", "watch torch's loaders", double_split.guard.watch_torch)
@@ -193,13 +196,6 @@ def _shard_of(rank: int, setup: RankSetup) -> Shard | None:
         for partitions, *rest in setup.plans
     ]
     return Shard(pickle.loads(setup.layout), plans, rank, setup.scheduler)
-
-
-def _hold_torch_to_share() -> None:
-    """CuPy and JAX are held by the worker's variables."""
-    cuda = sys.modules["torch"].cuda
-    if cuda.is_available():
-        cuda.set_per_process_memory_fraction(1 / here().sharers, 0)
 
 
 def _call(pickled: bytes) -> Any:

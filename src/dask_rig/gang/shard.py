@@ -21,7 +21,7 @@ class Shard(Sequence[Any]):
     def __init__(
         self, layout: Any, plans: Sequence[ShardPlan], rank: int, scheduler: fetching.Contact
     ) -> None:
-        self._layout, self._hands, self._rank, self._scheduler = layout, plans, rank, scheduler
+        self._layout, self._plans, self._rank, self._scheduler = layout, plans, rank, scheduler
 
     @property
     def parts(self) -> Any:
@@ -29,7 +29,7 @@ class Shard(Sequence[Any]):
         if isinstance(self._layout, int):
             raise GangError("this shard has one collection; give data a tuple or a dict of them")
         return _mapped(
-            self._layout, lambda part: Shard(part, self._hands, self._rank, self._scheduler)
+            self._layout, lambda part: Shard(part, self._plans, self._rank, self._scheduler)
         )
 
     def __len__(self) -> int:
@@ -158,7 +158,7 @@ class Shard(Sequence[Any]):
         warnings.warn(message, RigWarning, stacklevel=stacklevel)
 
     def _aligned(self) -> list[ShardPlan]:
-        plans = [self._hands[number] for number in _numbers_in(self._layout)]
+        plans = [self._plans[number] for number in _numbers_in(self._layout)]
         if len({plan.group for plan in plans}) > 1:
             totals = _filled(self._layout, (plan.rows and sum(plan.rows) for plan in plans))
             raise GangError(

@@ -4,7 +4,9 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from dask.typing import Key
 
 from dask_rig.gang.placement import RankSlot
 from dask_rig.planning.records import counted
@@ -15,7 +17,7 @@ SPLITS = ("rows", "ordered", "partitions")
 class CollectionInfo(NamedTuple):
     """One collection of the data, as measured."""
 
-    keys: Sequence[Any]
+    keys: Sequence[Key]
     #: Of each partition, or None if they have no length.
     rows: Sequence[int] | None
     can_cut: bool
@@ -26,7 +28,7 @@ class CollectionInfo(NamedTuple):
 class PartitionSlice(NamedTuple):
     """Rows `start` to `stop` of a partition of `length` rows. The last two may be unknown."""
 
-    key: Any
+    key: Key
     start: int
     stop: int | None
     length: int | None
@@ -56,7 +58,7 @@ def plan_shards(
     sources: Sequence[CollectionInfo],
     split: str,
     slots: Sequence[RankSlot],
-    holders: Mapping[Any, Collection[str]],
+    holders: Mapping[Key, Collection[str]],
     nodes: Mapping[str, str],
 ) -> list[list[ShardPlan]]:
     """For each rank, a plan of each collection. Those of one length are assigned alike.

@@ -16,8 +16,10 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from dask.typing import Key
 from distributed import rpc
 
+from dask_rig._upstream.distributed import SchedulerRpc
 from dask_rig.background import Background
 
 _BATCH_BYTES, _BATCH_KEYS = 50 * 2**20, 1024
@@ -103,7 +105,7 @@ async def confirm_copies(
     return False
 
 
-async def unregister(scheduler: Any, address: str) -> None:
+async def unregister(scheduler: SchedulerRpc, address: str) -> None:
     """It then closes. As expected, so that its running tasks are not blamed."""
     # P2P starts again every shuffle that was ever stopped under the same id.
     stimulus = f"dask-rig-drain-{time.time()}"
@@ -139,18 +141,18 @@ async def _empty(handover: "Handover", patience: float, open_store: OpenStore | 
 class Handover:
     """The results that only these workers hold, and the copying of them to others."""
 
-    def __init__(self, scheduler: Any, addresses: Collection[str]) -> None:
+    def __init__(self, scheduler: SchedulerRpc, addresses: Collection[str]) -> None:
         self._scheduler, self._addresses = scheduler, addresses
         #: The receiver of last resort. It stays until these workers have gone.
         self.store: str | None = None
         self.workers: Mapping[str, Mapping[str, Any]] = {}
-        self._unsafe: dict[Any, str] = {}
-        self._confirmed: set[tuple[Any, str]] = set()
+        self._unsafe: dict[Key, str] = {}
+        self._confirmed: set[tuple[Key, str]] = set()
         #: Holders that the scheduler names, and that do not have the key.
-        self._phantoms: dict[Any, str] = {}
+        self._stale_holders: dict[Key, str] = {}
         self._key_lists = _KeyLists(scheduler)
-        self._batch_limits: dict[Any, int] = {}
-        self._failures_alone: dict[Any, int] = defaultdict(int)
+        self._batch_limits: dict[Key, int] = {}
+        self._failures_alone: dict[Key, int] = defaultdict(int)
 
     def close(self) -> None:
         self._key_lists.close()
@@ -211,7 +213,7 @@ class Handover:
         said = await self._key_lists.of({at for _, at in claims})
         self._confirmed.update((key, at) for key, at in claims if key in said.get(at, ()))
         safe = {key for key, _ in copies & self._confirmed}
-        self._phantoms = {key: at for key, at in claims - self._confirmed if at in said}
+        self._stale_holders = {key: at for key, at in claims - self._confirmed if at in said}
         wanted = {key for key, _ in copies} if only_copied else filter(holders.get, source_of)
         self._unsafe = {
             key: source_of[key]
@@ -229,9 +231,9 @@ class Handover:
         load = {at: self.workers[at]["metrics"]["managed_bytes"] for at in self.receivers}
         shares = defaultdict(list)
         for key in sorted(sizes, key=sizes.get, reverse=True):
-            # A gather would ask a phantom holder for ever, so its claim is made true.
-            phantom = self._phantoms.get(key)
-            receiver = phantom if phantom in load else min(load, key=load.__getitem__)
+            # A gather would ask a stale holder for ever, so its claim is made true.
+            stale = self._stale_holders.get(key)
+            receiver = stale if stale in load else min(load, key=load.__getitem__)
             load[receiver] += max(1, sizes[key])
             shares[receiver].append(key)
         deadline = time.monotonic() + _ROUND_SECONDS
@@ -257,8 +259,8 @@ class Handover:
         finally:
             sending.cancel()
 
-    def _batches(self, keys: list[Any], sizes: Mapping[Any, int]) -> Iterator[list[Any]]:
-        batch: list[Any] = []
+    def _batches(self, keys: list[Key], sizes: Mapping[Key, int]) -> Iterator[list[Key]]:
+        batch: list[Key] = []
         room, most = _BATCH_BYTES, _BATCH_KEYS
         for key in keys:
             limit = self._batch_limits.get(key, _BATCH_KEYS)
@@ -269,7 +271,7 @@ class Handover:
             room, most = room - sizes[key], min(most, limit)
         yield batch
 
-    async def _send(self, batch: list[Any], receiver: str) -> None:
+    async def _send(self, batch: list[Key], receiver: str) -> None:
         message = {"op": "gather", "who_has": {key: [self._unsafe[key]] for key in batch}}
         try:
             failed = set(
@@ -296,17 +298,17 @@ class _KeyLists:
     in the first gap between them, and a frozen one is waited for only once.
     """
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: SchedulerRpc) -> None:
         self._scheduler = scheduler
         self._background = Background("asking a worker for its keys")
         self._questions: dict[str, asyncio.Task[None]] = {}
-        self._answers: dict[str, set[Any]] = {}
+        self._answers: dict[str, set[Key]] = {}
         #: Those that did not answer in time, and have not since.
         self.silent: set[str] = set()
 
     async def of(
         self, workers: Collection[str], timeout: float = _ANSWER_SECONDS
-    ) -> dict[str, set[Any]]:
+    ) -> dict[str, set[Key]]:
         """Of those that answer in time, or have answered late. Each answer is given once."""
         for worker in set(workers).difference(self._questions, self._answers):
             self._questions[worker] = self._background.start(self._ask(worker))

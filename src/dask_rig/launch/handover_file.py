@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import IO, Any, NamedTuple
 
 import psutil
+from dask.typing import Key
 from distributed.protocol.serialize import Serialized
 from distributed.utils import ensure_memoryview
 
@@ -26,14 +27,14 @@ class HandoverFile:
     def __init__(self, folder: str) -> None:
         self.size = 0
         #: Each value's header, and its frames or where they are.
-        self.values: dict[Any, tuple[Mapping[str, Any], list[_Extent | bytes]]] = {}
+        self.values: dict[Key, tuple[Mapping[str, Any], list[_Extent | bytes]]] = {}
         self._memory_left = psutil.virtual_memory().available * _MEMORY_SHARE
         self._file: IO[bytes] | None = None
         with contextlib.suppress(OSError):
             os.makedirs(folder, mode=0o700, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
 
-    def put(self, values: Mapping[Any, Serialized]) -> None:
+    def put(self, values: Mapping[Key, Serialized]) -> None:
         """What fits neither on the disk nor in memory is left out."""
         for key, value in values.items():
             with contextlib.suppress(MemoryError):
@@ -53,7 +54,7 @@ class HandoverFile:
         self._memory_left -= len(frame)
         return bytes(frame)
 
-    def get(self, keys: list[Any]) -> dict[Any, Serialized]:
+    def get(self, keys: list[Key]) -> dict[Key, Serialized]:
         found = {key: value for key in keys if (value := self.values.get(key))}
         return {
             key: Serialized(dict(header), list(map(self._read, frames)))

@@ -10,12 +10,13 @@ import logging
 import secrets
 import tempfile
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import Any
 
 import dask.config
+from dask.typing import Key
 from distributed import Security, rpc
-from distributed.comm.core import connect, listen
+from distributed.comm.core import Comm, connect, listen
 
 from dask_rig._upstream import worker_protocol as protocol
 from dask_rig.background import Background
@@ -46,7 +47,7 @@ class HandoverStore:
         self._file = HandoverFile(folder)
         self._writing = asyncio.Lock()
         self._background = Background("a handover store")
-        self._comms: set[Any] = set()
+        self._comms: set[Comm] = set()
         self._listener: Any = None
         self._scheduler = rpc(scheduler_address, connection_args=connection_args)
         self.closed = asyncio.Event()
@@ -72,7 +73,7 @@ class HandoverStore:
         except BaseException:
             await self.close()
             raise
-        for work in (self._follow(stream), self._beat(), self._hand_out(sources)):
+        for work in (self._follow(stream), self._beat(), self._redistribute(sources)):
             self._background.start(self._close_after(work))
 
     async def close(self) -> None:
@@ -90,12 +91,12 @@ class HandoverStore:
     def _metrics(self) -> dict[str, Any]:
         return protocol.idle_metrics(self._like, self._file.size)
 
-    async def _connect(self, address: str) -> Any:
-        comm = await connect(address, deserialize=False, **self._connection_args)
+    async def _connect(self, address: str) -> Comm:
+        comm: Comm = await connect(address, deserialize=False, **self._connection_args)
         self._comms.add(comm)
         return comm
 
-    async def _close_after(self, work: Any) -> None:
+    async def _close_after(self, work: Awaitable[None]) -> None:
         try:
             with contextlib.suppress(OSError):  # The scheduler has gone.
                 await work
@@ -105,7 +106,7 @@ class HandoverStore:
 
     # Towards the scheduler
 
-    async def _follow(self, stream: Any) -> None:
+    async def _follow(self, stream: Comm) -> None:
         """A request to drop a spare copy is ignored: the other may be on a worker that leaves."""
         while True:
             for message in await stream.read():
@@ -119,7 +120,7 @@ class HandoverStore:
             await asyncio.sleep(_LONGEST_POLL)
             await self._scheduler.heartbeat_worker(address=self.address, metrics=self._metrics)
 
-    async def _hand_out(self, sources: Collection[str]) -> None:
+    async def _redistribute(self, sources: Collection[str]) -> None:
         with contextlib.closing(Handover(self._scheduler, [self.address])) as handover:
             await self._empty(handover, sources)
         await unregister(self._scheduler, self.address)
@@ -148,7 +149,7 @@ class HandoverStore:
 
     # Towards workers and clients
 
-    async def _serve(self, comm: Any) -> None:
+    async def _serve(self, comm: Comm) -> None:
         self._comms.add(comm)
         try:
             with contextlib.suppress(OSError):
@@ -158,7 +159,7 @@ class HandoverStore:
             self._comms.discard(comm)
             comm.abort()
 
-    async def _answer(self, comm: Any, message: Mapping[str, Any]) -> None:
+    async def _answer(self, comm: Comm, message: Mapping[str, Any]) -> None:
         reply: Any
         match operation := message["op"]:
             case "get_data":
@@ -186,7 +187,7 @@ class HandoverStore:
             await comm.write(reply)
         return None
 
-    async def _take(self, who_has: Mapping[Any, Sequence[str]]) -> None:
+    async def _take(self, who_has: Mapping[Key, Sequence[str]]) -> None:
         for source in {found[0] for found in who_has.values()}:
             keys = [key for key, found in who_has.items() if found[0] == source]
             try:

@@ -14,6 +14,7 @@ import psutil
 from distributed import Nanny, Security, rpc
 from distributed.versions import get_versions
 
+from dask_rig._upstream.distributed import SchedulerRpc
 from dask_rig.background import Background
 from dask_rig.errors import LaunchError, RigError
 from dask_rig.launch import prestart, worker_spec
@@ -191,26 +192,28 @@ class Launcher:
             logger.warning("lost the scheduler at %s; the workers stop", self._scheduler_address)
         self._has_lost_scheduler = True
 
-    def report(self, action: str, text: str, level: int = logging.WARNING, **details: Any) -> None:
+    def report(
+        self, action: str, text: str, level: int = logging.WARNING, **details: object
+    ) -> None:
         """One log line and one scheduler event."""
         logger.log(level, "%s", text)
         event = {"action": action, "message": text, "host": socket.gethostname(), **details}
         self.send_event(EVENT_TOPIC, event)
 
-    def send_event(self, topic: str, event: Mapping[str, Any]) -> None:
+    def send_event(self, topic: str, event: Mapping[str, object]) -> None:
         self._send(lambda scheduler: scheduler.log_event(topic=topic, msg=dict(event)))
 
     def tell_all_workers(self, operation: str) -> None:
         """The cluster's that are dask-rig's, on any host."""
 
-        async def broadcast(scheduler: Any) -> None:
+        async def broadcast(scheduler: SchedulerRpc) -> None:
             workers = (await scheduler.identity(n_workers=-1))["workers"]
             ours = [address for address, worker in workers.items() if "rig" in worker]
             await scheduler.broadcast(msg={"op": operation}, workers=ours, on_error="ignore")
 
         self._send(broadcast)
 
-    def _send(self, request: Callable[[Any], Awaitable[None]]) -> None:
+    def _send(self, request: Callable[[SchedulerRpc], Awaitable[None]]) -> None:
         async def send(address: str) -> None:
             arguments = keys.connection_args(self.security, self.options)
             with contextlib.suppress(OSError):

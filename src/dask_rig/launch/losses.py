@@ -3,13 +3,15 @@
 import asyncio
 import heapq
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
+from dask.typing import Key
 from distributed import Scheduler, Status
 
 from dask_rig import extension
 from dask_rig._upstream import worker_protocol as protocol
+from dask_rig._upstream.distributed import SchedulerRpc
 from dask_rig.planning.records import counted
 
 EVENT_TOPIC = "dask-rig"
@@ -37,7 +39,9 @@ class LossReporter(extension.Part):
                 self.scheduler.log_event(*report)
 
 
-async def account_for(scheduler: Any, address: str, name: Any) -> Mapping[str, Any] | None:
+async def account_for(
+    scheduler: SchedulerRpc, address: str, name: Hashable
+) -> Mapping[str, Any] | None:
     """Strike off a worker that has ended. Returns the scheduler's record of that, if it has one."""
     async with asyncio.timeout(_ANSWER_SECONDS):
         await scheduler.unregister(address=address, stimulus_id=f"nanny-close-{time.time()}")
@@ -49,7 +53,7 @@ async def account_for(scheduler: Any, address: str, name: Any) -> Mapping[str, A
     return removal
 
 
-def reports_of(removal: Mapping[str, Any], worker: Any) -> list[tuple[str, dict[str, Any]]]:
+def reports_of(removal: Mapping[str, Any], worker: Hashable) -> list[tuple[str, dict[str, Any]]]:
     """The topics and events for the scheduler's record of removing a worker."""
     scattered, computed = (
         list(removal[f"lost-{kind}-tasks"]) for kind in ("scattered", "computed")
@@ -70,7 +74,7 @@ def reports_of(removal: Mapping[str, Any], worker: Any) -> list[tuple[str, dict[
     return [(EVENT_TOPIC, event), *[("warn", protocol.warning_event(text))] * bool(scattered)]
 
 
-def _some(keys: list[Any]) -> str:
+def _some(keys: list[Key]) -> str:
     return ", ".join(heapq.nsmallest(_KEYS_IN_TEXT, map(str, keys))) + (
         ", ..." if len(keys) > _KEYS_IN_TEXT else ""
     )

@@ -1,4 +1,4 @@
-"""The nanny: it keeps one slot filled, and is that slot's face to the scheduler."""
+"""The nanny: it keeps one slot filled, and answers the scheduler for it."""
 
 import asyncio
 import contextlib
@@ -7,11 +7,11 @@ import logging
 import pickle
 import random
 import time
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal, Protocol
 
 from dask.utils import parse_timedelta
-from distributed import Nanny, Status, rpc
+from distributed import Nanny, Security, Status, rpc
 
 from dask_rig._upstream import worker_protocol as protocol
 from dask_rig._upstream.gpu_metrics import servers_without_gpu_metrics
@@ -24,11 +24,9 @@ from dask_rig.launch.worker_process import WorkerProcess
 from dask_rig.machine import vendors
 from dask_rig.planning import Slot
 from dask_rig.process.messages import ExitCutOff, Terminated
+from dask_rig.process.templates import Template, TemplatePool
 from dask_rig.worker import identity
 from dask_rig.worker.messages import Broken, Closed, Running
-
-if TYPE_CHECKING:
-    from dask_rig.launch.launcher import Launcher
 
 logger = logging.getLogger("dask_rig")
 
@@ -37,12 +35,42 @@ DEVICE_MEMORY_SECONDS = 20.0
 _REDIAL_SECONDS = 3.0
 
 
+class Retiring(Protocol):
+    """What a nanny needs of `Retirements`."""
+
+    def schedule(self, nanny: "RigNanny", due: float, reason: str, restart: bool) -> None: ...
+    def evacuate(self, nanny: "RigNanny") -> None: ...
+    def forget(self, nanny: "RigNanny") -> None: ...
+
+
+class Supervisor(Protocol):
+    """What nannies, and their retirement, need of the `Launcher` that owns them."""
+
+    id: str
+    is_closed: bool
+    security: Security
+    templates: TemplatePool
+    background: Background
+
+    @property
+    def retirements(self) -> Retiring: ...
+    @property
+    def expects_workers(self) -> bool: ...
+    def template_for(
+        self, slot: Slot, environ: Mapping[str, str], plugins: tuple[Hashable, ...]
+    ) -> Template: ...
+    def report(self, action: str, text: str, level: int = ..., **details: object) -> None: ...
+    def send_event(self, topic: str, event: Mapping[str, object]) -> None: ...
+    def tell_all_workers(self, operation: str) -> None: ...
+    def note_scheduler_gone(self) -> None: ...
+
+
 class RigNanny(Nanny):
     """Without `nanny` in its options it serves nothing, and never restarts its worker."""
 
     process: WorkerProcess | None  # type: ignore[assignment]
 
-    def __init__(self, *args: Any, slot: Slot, launcher: "Launcher", **kwargs: Any) -> None:
+    def __init__(self, *args: Any, slot: Slot, launcher: Supervisor, **kwargs: Any) -> None:
         with servers_without_gpu_metrics():
             super().__init__(*args, **kwargs)
         self.slot = slot
@@ -202,7 +230,7 @@ class RigNanny(Nanny):
 
         retirements = self._launcher.retirements
 
-        def on_message(process: WorkerProcess, message: Any) -> None:
+        def on_message(process: WorkerProcess, message: object) -> None:
             match message:
                 case Running():
                     self.last_address = process.worker_address
@@ -213,6 +241,7 @@ class RigNanny(Nanny):
                         due = process.forked_at + lifetime
                         retirements.schedule(self, due, "its lifetime is over", restart)
                 case Terminated():
+                    self._last_fault = "ended on SIGTERM"
                     retirements.schedule(self, time.monotonic(), "it got SIGTERM", True)
                 case Broken():
                     retirements.evacuate(self)
@@ -250,8 +279,8 @@ class RigNanny(Nanny):
         address = self.process and self.process.worker_address
         reason, self._closed_because = self._closed_because, None
         # A drain unregisters the worker, whose next heartbeat may then be turned away.
-        was_sent_away = self.process is not None and self.process.was_sent_away
-        was_cut_off = reason in protocol.CUT_OFF_REASONS and not was_sent_away
+        was_asked_to_leave = self.process is not None and self.process.was_asked_to_leave
+        was_cut_off = reason in protocol.CUT_OFF_REASONS and not was_asked_to_leave
         if reason == protocol.SCHEDULER_CLOSED:
             self._on("leave")
         elif address and not self._launcher.is_closed:

@@ -25,7 +25,7 @@ _READ_ONCE = (
     # dask.array imports CuPy and, through sparse, Numba, wherever they are installed.
     *("CUPY_", "NUMBA_", "CUDA_PATH", "CUDA_HOME", "NVCC"),
 )
-# Read when a pool is first used. Sharers of unlike cards would each need a template.
+# Read when a pool is first used. Sharers of unlike GPUs would each need a template.
 _READ_LATER = ("CUPY_GPU_MEMORY_LIMIT",)
 # What Dask's nanny sets unless configured otherwise. If this is out of date, the spare
 # is merely not used.

@@ -5,21 +5,18 @@ import functools
 import logging
 import time
 import weakref
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from distributed.comm.addressing import parse_address, parse_host_port, unparse_host_port
 
+from dask_rig.background import unless
 from dask_rig.launch.drain import SchedulerUnreachable, hand_over
 from dask_rig.launch.draining_part import install_from_launcher
 from dask_rig.launch.handover_store import HandoverStore, default_folder
-from dask_rig.launch.nanny import RigNanny
+from dask_rig.launch.nanny import RigNanny, Supervisor
 from dask_rig.launch.worker_process import EXIT_MARGIN_SECONDS, WorkerProcess
 from dask_rig.worker.messages import Drain
-
-if TYPE_CHECKING:
-    from dask_rig.launch.launcher import Launcher
 
 # Workers due this close together leave together, rather than pass data among themselves.
 _TOGETHER_SECONDS = 1.0
@@ -42,7 +39,7 @@ class _Scheduled:
 
 
 class Retirements:
-    def __init__(self, launcher: "Launcher", timeout: float) -> None:
+    def __init__(self, launcher: Supervisor, timeout: float) -> None:
         self._launcher = launcher
         self._timeout = timeout
         self._scheduled: dict[RigNanny, _Scheduled] = {}
@@ -115,11 +112,11 @@ class Retirements:
         self._launcher.background.start(install_from_launcher(*where, is_draining=True))
         # A scheduler that closes ends its workers, and then there is nothing to wait for.
         endings = [*(p.ended for p in running), *(store.closed for store in stores)]
-        trouble = await _unless_all_end(handing_over, endings)
+        trouble = await unless(_all_set(endings), handing_over)
         if isinstance(trouble, SchedulerUnreachable) and running:
             # If it sent them away before it went, their results were no longer wanted.
             word = asyncio.sleep(_DISMISSAL_SECONDS, trouble)
-            trouble = await _unless_all_end(word, [p.dismissed for p in running])
+            trouble = await unless(_all_set([p.dismissed for p in running]), word)
         if trouble:
             names = ", ".join(str(nanny.name) for nanny in nannies if nanny.process in running)
             text = f"results held only by {names} may be lost: {trouble}"
@@ -140,17 +137,6 @@ class Retirements:
         return store.address
 
 
-async def _unless_all_end(
-    work: Awaitable[str | None], endings: Sequence[asyncio.Event]
-) -> str | None:
-    async def all_end() -> None:
-        for ending in endings:
-            await ending.wait()
-
-    waits = [asyncio.ensure_future(work), asyncio.ensure_future(all_end())]
-    try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-        return waits[0].result() if waits[0].done() else None
-    finally:
-        for wait in waits:
-            wait.cancel()
+async def _all_set(events: Sequence[asyncio.Event]) -> None:
+    for event in events:
+        await event.wait()

@@ -10,11 +10,10 @@ import socket
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
 
 from dask.utils import format_bytes, format_time
 
-from dask_rig.background import Background
+from dask_rig.background import Background, unless
 from dask_rig.errors import LaunchError, SchedulerTimeoutError, printable
 from dask_rig.launch.exits import WorkerExit
 from dask_rig.launch.worker_spec import WorkerSpec
@@ -33,9 +32,9 @@ EXIT_MARGIN_SECONDS = 2.0
 
 
 class WorkerProcess:
-    """It stands in for distributed's class of this name, as a Nanny's `process`."""
+    """It replaces distributed's class of this name, as a Nanny's `process`."""
 
-    def __init__(self, on_message: Callable[["WorkerProcess", Any], None]) -> None:
+    def __init__(self, on_message: Callable[["WorkerProcess", object], None]) -> None:
         self.pid: int | None = None
         self.worker_address: str | None = None
         self.worker_dir: str | None = None
@@ -55,7 +54,7 @@ class WorkerProcess:
         self._drain_timeout = 0.0
         self._timed_out = self._has_closed = False
         #: Whether the launcher has asked it to drain or to stop.
-        self.was_sent_away = False
+        self.was_asked_to_leave = False
 
     def is_alive(self) -> bool:
         return self.pid is not None
@@ -64,8 +63,8 @@ class WorkerProcess:
     def is_running(self) -> bool:
         return self._running_since is not None and self.is_alive()
 
-    def tell(self, message: tuple[Any, ...]) -> None:
-        self.was_sent_away |= isinstance(message, Drain | Stop)
+    def tell(self, message: Drain | Stop) -> None:
+        self.was_asked_to_leave = True
         if self._worker is not None:
             self._worker.send(message)
 
@@ -129,15 +128,8 @@ class WorkerProcess:
             await self.kill(0)
 
     async def _unless_stopped(self, wait: Awaitable[None]) -> bool:
-        waiting, stopped = map(asyncio.ensure_future, (wait, self._stop_wanted.wait()))
-        try:
-            await asyncio.wait([waiting, stopped], return_when=asyncio.FIRST_COMPLETED)
-            if waiting.done():
-                waiting.result()
-            return not self._stop_wanted.is_set()
-        finally:
-            waiting.cancel()
-            stopped.cancel()
+        await unless(self._stop_wanted.wait(), wait)
+        return not self._stop_wanted.is_set()
 
     async def _fork_and_follow(self, spec: WorkerSpec, template: Template) -> WorkerExit:
         self.forked_at = time.monotonic()
@@ -163,7 +155,7 @@ class WorkerProcess:
                 keeper.send(Kill())
             listening = self._background.start(self._listen_to_worker(worker, keeper, spec))
             report = await self._listen_to_keeper(keeper)
-            # Its last words may still be on their way.
+            # Its last messages may still be on their way.
             await asyncio.wait([listening], timeout=0.5)
             return self._exit(spec, self._page, report)
 
@@ -214,7 +206,7 @@ class WorkerProcess:
                 case Closed():
                     self._has_closed = True
                 case Broken(error):
-                    self._broken = error, self._page.has_run_a_task
+                    self._broken = error, bool(self._page.has_run_a_task)
             self._on_message(self, message)
 
     def _exit(self, spec: WorkerSpec, page: SharedPage | None, report: Ended | None) -> WorkerExit:
@@ -234,10 +226,10 @@ class WorkerProcess:
             start_error=start_error,
             code=code,
             over_limit=report.over_limit,
-            was_keeping_freed=page is not None and page.may_hold_freed,
+            was_keeping_freed=bool(page and page.may_hold_freed),
             uptime=time.monotonic() - (self._running_since or time.monotonic()),
             was_busy=self._broken[1] if self._broken else is_busy,
-            had_run_a_task=page is not None and page.has_run_a_task,
+            had_run_a_task=bool(page and page.has_run_a_task),
             wrong_device=bool(self._failure and self._failure.wrong_device),
             pids=report.pids,
         )

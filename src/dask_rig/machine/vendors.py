@@ -12,7 +12,7 @@ def find_gpus(root: Path) -> Findings:
     if found.gpus or found.lost:
         return found
     others = amd.find_gpus(root)
-    # A laptop's integrated graphics must not hide why its NVIDIA card is missing.
+    # A laptop's integrated graphics must not hide why its NVIDIA GPU is missing.
     return found if found.problem and all(gpu.integrated for gpu in others.gpus) else others
 
 

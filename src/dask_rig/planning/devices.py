@@ -7,7 +7,7 @@ from dask_rig.machine import Gpu, Machine, amd_masks
 from dask_rig.machine.mask import find_by_uuid, read_mask
 from dask_rig.options import Options
 from dask_rig.options.values import GpuChoice
-from dask_rig.planning.records import Remarks, counted
+from dask_rig.planning.records import Diagnostics, counted
 
 
 class Devices:
@@ -67,22 +67,24 @@ class Devices:
             return "every visible GPU is in MIG mode with no slices"
         return "every visible GPU is in prohibited compute mode"
 
-    def remark_on_those_left_out(self, remarks: Remarks) -> None:
+    def report_unused(self, diagnostics: Diagnostics) -> None:
         for index, reason in self.machine.lost_gpus.items():
-            remarks.warn(f"GPU {index} is left out: {reason}")
+            diagnostics.warn(f"GPU {index} is left out: {reason}")
         for gpu in self._reading.named:
             if gpu.compute_mode == "prohibited":
-                remarks.warn(f"GPU {gpu.label} is left out: its compute mode is prohibited")
+                diagnostics.warn(f"GPU {gpu.label} is left out: its compute mode is prohibited")
             elif not gpu.devices:
-                remarks.warn(f"GPU {gpu.label} is left out: it is in MIG mode with no slices")
+                diagnostics.warn(f"GPU {gpu.label} is left out: it is in MIG mode with no slices")
         used = set(self._by_default)
         if used and (unused := [device for device in self.visible if device not in used]):
-            remarks.note(f"integrated graphics ({labels(unused)}) is used only if gpus names it")
+            diagnostics.note(
+                f"integrated graphics ({labels(unused)}) is used only if gpus names it"
+            )
         if self.visible and self._masks_text:
-            remarks.note(f"{self._masks_text} grants {labels(self.visible)}")
+            diagnostics.note(f"{self._masks_text} grants {labels(self.visible)}")
             if self._reading.stopped_at is not None:
                 reader = "ROCm" if self.machine.vendor == "amd" else "CUDA"
-                remarks.warn(
+                diagnostics.warn(
                     f"{reader} reads {self._masks_text} only up to "
                     f"{self._reading.stopped_at!r}, which names no GPU"
                 )

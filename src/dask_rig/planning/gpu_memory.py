@@ -7,32 +7,32 @@ from dask_rig.machine import Machine
 from dask_rig.options import Options
 from dask_rig.options.values import LEAST_DEVICE_MEMORY, Share, lacks_unit, unit_advice
 from dask_rig.planning.placement import Placement
-from dask_rig.planning.records import Remarks, counted
+from dask_rig.planning.records import Diagnostics, counted
 from dask_rig.planning.shares import readable
 
 _RMM_SIZES = ("rmm_pool_size", "rmm_maximum_pool_size", "rmm_release_threshold")
 _RMM_ALIGNMENT = 256
 
 
-def remark_on_allocators(options: Options, remarks: Remarks) -> None:
+def check_allocators(options: Options, diagnostics: Diagnostics) -> None:
     if options.enable_nvlink and not (options.rmm_pool_size or options.rmm_async):
-        remarks.warn(
+        diagnostics.warn(
             "NVLink without an RMM pool is slow, since each new allocation must be mapped by "
             "its peer; set rmm_pool_size"
         )
     if options.rmm_async and options.rmm_pool_size:
-        remarks.warn(
+        diagnostics.warn(
             "with rmm_async, rmm_pool_size only warms the pool and reserves nothing; drop it, "
             "or use rmm_release_threshold"
         )
 
 
-def remark_on_bare_sizes(options: Options, remarks: Remarks) -> None:
+def check_bare_sizes(options: Options, diagnostics: Diagnostics) -> None:
     """A worker runs with these however small they are, and tests use that to force spilling."""
     for name in ("device_memory_limit", "pinned_memory_limit", *_RMM_SIZES):
         if lacks_unit(size := getattr(options, name), LEAST_DEVICE_MEMORY):
             fix = "1.0 means the whole card" if size == 1 else unit_advice(size)
-            remarks.warn(f"{name} is {counted(size, 'byte')}; {fix}")
+            diagnostics.warn(f"{name} is {counted(size, 'byte')}; {fix}")
 
 
 def rmm_sizes(placement: Placement, sharers: int) -> dict[str, Any]:

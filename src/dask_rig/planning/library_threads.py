@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 
 from dask_rig.options import Options
-from dask_rig.planning.records import Plan, Slot
+from dask_rig.planning.plans import Plan
+from dask_rig.planning.records import Slot
 
 # BLIS, numexpr, PyArrow and torch follow the first.
 VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")

@@ -8,7 +8,7 @@ from dask_rig.machine import Gpu
 from dask_rig.options import Options
 from dask_rig.options.resolve import with_overrides
 from dask_rig.planning.devices import Devices, labels
-from dask_rig.planning.records import Remarks, counted
+from dask_rig.planning.records import Diagnostics, counted
 
 Group = tuple[Gpu, ...]
 
@@ -37,19 +37,21 @@ def split_cores(cores: int) -> int:
     return next(n for n in range(math.isqrt(cores - 1) + 1, cores + 1) if cores % n == 0)
 
 
-def place_workers(devices: Devices, options: Options, remarks: Remarks) -> Layout:
+def place_workers(devices: Devices, options: Options, diagnostics: Diagnostics) -> Layout:
     machine = devices.machine
     per_gpu_given = options.workers_per_gpu or options.gpus_per_worker
     if per_gpu_given and options.gpus == "none":
         raise OptionError("workers_per_gpu and gpus_per_worker need GPUs; drop gpus='none'")
     chosen = devices.choose(options.gpus or ("all" if per_gpu_given else None))
     if options.gpus != "none":
-        devices.remark_on_those_left_out(remarks)
+        devices.report_unused(diagnostics)
     if isinstance(options.gpus, tuple):
-        remarks.note(f"gpus chose {labels(chosen)} (it takes indices, not a count)")
+        diagnostics.note(f"gpus chose {labels(chosen)} (it takes indices, not a count)")
     if not chosen and options.gpus != "none":
         has_driver = machine.driver_problem or any(not gpu.integrated for gpu in machine.gpus)
-        (remarks.warn if has_driver else remarks.note)(f"using CPU workers: {devices.why_none()}")
+        (diagnostics.warn if has_driver else diagnostics.note)(
+            f"using CPU workers: {devices.why_none()}"
+        )
 
     count = options.n_workers
     if count is not None and count < 0:
@@ -61,12 +63,14 @@ def place_workers(devices: Devices, options: Options, remarks: Remarks) -> Layou
             )
     spare: list[Placement] = []
     if options.workers:
-        placements = _place_unlike(devices, chosen, options, remarks)
+        placements = _place_unlike(devices, chosen, options, diagnostics)
         chosen = tuple(
             dict.fromkeys([*chosen, *(gpu for placement in placements for gpu in placement.gpus)])
         )
     elif chosen:
-        every = [Placement(options, group) for group in _groups(chosen, count, options, remarks)]
+        every = [
+            Placement(options, group) for group in _groups(chosen, count, options, diagnostics)
+        ]
         placements = every[:count]
         spare = every[len(placements) :]
     else:
@@ -80,7 +84,9 @@ def cpu_worker_count(cores: int, options: Options) -> int:
     return max(1, cores // options.nthreads) if options.nthreads else split_cores(cores)
 
 
-def _groups(gpus: Group, count: int | None, options: Options, remarks: Remarks) -> list[Group]:
+def _groups(
+    gpus: Group, count: int | None, options: Options, diagnostics: Diagnostics
+) -> list[Group]:
     """The devices of each worker that fits; the first `count` are to start."""
     sharers, each = options.workers_per_gpu or 1, options.gpus_per_worker or 1
     said_directly = options.workers_per_gpu or options.gpus_per_worker
@@ -88,7 +94,7 @@ def _groups(gpus: Group, count: int | None, options: Options, remarks: Remarks) 
     if count and not said_directly:
         if count > len(gpus):
             sharers = _evenly(count, len(gpus), f"{count} workers cannot share {total} evenly")
-            remarks.warn(
+            diagnostics.warn(
                 f"{count} workers on {total}: {sharers} share each one; "
                 f"say workers_per_gpu={sharers} if that is intended"
             )
@@ -119,7 +125,7 @@ def _evenly(larger: int, smaller: int, complaint: str) -> int:
 
 
 def _place_unlike(
-    devices: Devices, chosen: Group, options: Options, remarks: Remarks
+    devices: Devices, chosen: Group, options: Options, diagnostics: Diagnostics
 ) -> list[Placement]:
     """Entries that name GPUs get them; the others divide those that are left."""
     entries: list[Options] = []
@@ -137,5 +143,5 @@ def _place_unlike(
     left = tuple(gpu for gpu in chosen if gpu not in taken)
     others = [position for position in range(len(entries)) if position not in named]
     if left and others:
-        named.update(zip(others, _groups(left, len(others), options, remarks), strict=False))
+        named.update(zip(others, _groups(left, len(others), options, diagnostics), strict=False))
     return [Placement(entry, named.get(position, ())) for position, entry in enumerate(entries)]

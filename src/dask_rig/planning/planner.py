@@ -15,7 +15,8 @@ from dask_rig.options.values import MAX_WORKERS
 from dask_rig.planning import gpu_memory, identities, library_threads, shares
 from dask_rig.planning.devices import Devices, labels
 from dask_rig.planning.placement import Placement, cpu_worker_count, place_workers
-from dask_rig.planning.records import Plan, Remarks, Slot, counted
+from dask_rig.planning.plans import Plan
+from dask_rig.planning.records import Diagnostics, Slot, counted
 
 
 def plan(
@@ -31,9 +32,9 @@ def plan(
     A `scalable` plan may have no workers, and lists spare slots to grow into.
     """
     options = from_keywords(options, keywords)
-    machine, remarks = within_totals(machine, options), Remarks()
+    machine, diagnostics = within_totals(machine, options), Diagnostics()
     devices = Devices(machine, options)
-    layout = place_workers(devices, options, remarks)
+    layout = place_workers(devices, options, diagnostics)
     starting = len(layout.placements)
     spare = layout.spare if scalable else []
     if scalable and not layout.chosen and not options.workers:
@@ -45,13 +46,13 @@ def plan(
     _refuse_impossible_devices(placements, sharers, machine)
     for placement in placements if machine.vendor == "amd" else ():
         _refuse_on_amd(placement)
-    remarks.note(_summary(layout.placements, machine))
+    diagnostics.note(_summary(layout.placements, machine))
 
     # Spare slots get the shares of their siblings, which cannot shrink once they run.
     sized = layout.placements if options.n_workers != 0 else placements
     extra = len(placements) - len(sized)
     threads = shares.thread_counts(sized, machine)
-    memory = shares.memory_limits(sized, machine, remarks)
+    memory = shares.memory_limits(sized, machine, diagnostics)
     slots = []
     for placement, name, nthreads, memory_limit, (worker_ports, nanny_ports) in zip(
         placements,
@@ -68,16 +69,16 @@ def plan(
         caps = gpu_memory.sharing_caps(placement, sharing)
         host_share = memory_limit or machine.usable_memory // len(placements)
         if placement.gpus:
-            gpu_memory.remark_on_allocators(placement.options, remarks)
-            gpu_memory.remark_on_bare_sizes(placement.options, remarks)
+            gpu_memory.check_allocators(placement.options, diagnostics)
+            gpu_memory.check_bare_sizes(placement.options, diagnostics)
         slots.append(
             Slot(
                 name=name,
                 gpus=placement.gpus,
-                cpus=shares.cpus_of(placement, machine, remarks),
+                cpus=shares.cpus_of(placement, machine, diagnostics),
                 nthreads=nthreads,
                 memory_limit=memory_limit,
-                device_memory_limit=shares.device_memory_limit(placement, sharing, remarks),
+                device_memory_limit=shares.device_memory_limit(placement, sharing, diagnostics),
                 resources={**offered, **(placement.options.resources or {})},
                 env={
                     **caps,
@@ -99,8 +100,8 @@ def plan(
     return Plan(
         slots=tuple(slots[:starting]),
         spare=tuple(slots[starting:]),
-        notes=tuple(remarks.notes),
-        warnings=tuple(remarks.warnings),
+        notes=tuple(diagnostics.notes),
+        warnings=tuple(diagnostics.warnings),
     )
 
 

@@ -1,9 +1,9 @@
-"""What the planner returns."""
+"""What a plan is made of: its slots, and its notes and warnings."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any
 
 from dask_rig.machine import Gpu
 from dask_rig.machine.description import describe, gpu_from
@@ -71,37 +71,8 @@ class Slot:
         return cls(**fields)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan(Sequence[Slot]):
-    """The slots to start, as a sequence, with the reasons for them."""
-
-    slots: tuple[Slot, ...]
-    #: Further slots like them, for a cluster that scales up.
-    spare: tuple[Slot, ...] = field(default=(), repr=False)
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-    def __len__(self) -> int:
-        return len(self.slots)
-
-    def __iter__(self) -> Iterator[Slot]:
-        return iter(self.slots)
-
-    @overload
-    def __getitem__(self, index: int) -> Slot: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Slot]: ...
-    def __getitem__(self, index: int | slice) -> Slot | Sequence[Slot]:
-        return self.slots[index]
-
-    def _repr_html_(self) -> str:
-        from dask_rig.planning.table import html_of
-
-        return html_of(self)
-
-
 @dataclass
-class Remarks:
+class Diagnostics:
     """Collects a plan's notes and warnings, each once."""
 
     notes: dict[str, None] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Each worker's share of the host's cores and memory, and of its card's memory."""
+"""Each worker's share of the host's cores and memory, and of its GPU's memory."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from dask_rig.errors import OptionError
 from dask_rig.machine import Machine
 from dask_rig.options.values import LEAST_HOST_MEMORY, Share, format_spans
 from dask_rig.planning.placement import Placement
-from dask_rig.planning.records import Remarks, counted
+from dask_rig.planning.records import Diagnostics, counted
 
 _TINY = 1024
 
@@ -17,13 +17,13 @@ def readable(size: int) -> str:
     return format_bytes(size)
 
 
-def cpus_of(placement: Placement, machine: Machine, remarks: Remarks) -> tuple[int, ...]:
+def cpus_of(placement: Placement, machine: Machine, diagnostics: Diagnostics) -> tuple[int, ...]:
     near = {cpu for gpu in placement.gpus for cpu in gpu.cpus}
     if not near or not placement.options.cpu_affinity:
         return machine.cpus
     granted = tuple(cpu for cpu in machine.cpus if cpu in near)
     if not granted:
-        remarks.note(
+        diagnostics.note(
             f"none of the CPUs near GPU {placement.gpus[0].label} was granted, "
             f"so its workers use CPUs {format_spans(machine.cpus)}"
         )
@@ -38,7 +38,7 @@ def thread_counts(placements: Sequence[Placement], machine: Machine) -> list[int
 
 
 def memory_limits(
-    placements: Sequence[Placement], machine: Machine, remarks: Remarks
+    placements: Sequence[Placement], machine: Machine, diagnostics: Diagnostics
 ) -> list[int | None]:
     """Workers with no limit of their own split the memory that the others leave."""
     whole = machine.usable_memory
@@ -54,12 +54,12 @@ def memory_limits(
             f"{counted(automatic, 'worker')}; lower them"
         )
     if claimed > whole:
-        remarks.warn(
+        diagnostics.warn(
             f"memory_limit is per worker, and adds up to {readable(claimed)} where the host has "
             f"{available}; the limits are lowered to fit"
         )
     if automatic:
-        remarks.note(
+        diagnostics.note(
             f"{available} of host memory is split over {counted(len(placements), 'worker')}"
         )
     limits: list[int | None] = []
@@ -73,25 +73,25 @@ def memory_limits(
         else:
             limits.append(None if size is None else (whole - claimed) // automatic)
     if (least := min(filter(None, limits), default=LEAST_HOST_MEMORY)) < LEAST_HOST_MEMORY:
-        remarks.warn(
+        diagnostics.warn(
             f"a memory_limit of {readable(least)} is less than an idle worker takes; raise it or "
             "total_memory, or start fewer workers"
         )
     return limits
 
 
-def device_memory_limit(placement: Placement, sharers: int, remarks: Remarks) -> int | None:
+def device_memory_limit(placement: Placement, sharers: int, diagnostics: Diagnostics) -> int | None:
     wanted = placement.options.device_memory_limit
     if not placement.gpus or wanted is None:
         return None
     gpu = placement.gpus[0]
     if gpu.unified:
-        remarks.note(f"GPU {gpu.label} uses the host's memory, so memory_limit covers both")
+        diagnostics.note(f"GPU {gpu.label} uses the host's memory, so memory_limit covers both")
         return None
     if gpu.memory is None:
         if isinstance(wanted, int):
             return int(wanted)
-        remarks.warn(
+        diagnostics.warn(
             f"the size of GPU {gpu.label} is unknown, so it has no device_memory_limit; "
             "give one in bytes"
         )
@@ -100,7 +100,7 @@ def device_memory_limit(placement: Placement, sharers: int, remarks: Remarks) ->
     if isinstance(wanted, Share):
         return max(1, wanted.of(share))
     if wanted > share:
-        remarks.warn(
+        diagnostics.warn(
             f"device_memory_limit {readable(wanted)} is lowered to {readable(share)}, "
             f"a worker's share of its {gpu.name}"
         )

@@ -28,7 +28,7 @@ class Channel:
     def fileno(self) -> int:
         return self._peer.fileno()
 
-    def send(self, message: tuple[Any, ...]) -> None:
+    def send(self, message: tuple[object, ...]) -> None:
         """Does nothing if the peer has gone: reading is what finds that out."""
         body = pickle.dumps(message)
         if self._writer is None:

@@ -157,7 +157,7 @@ class _Watchdog:
         self._worker, self._watch, self._memory, self._page = worker, watch, memory, page
         self._limit: int | None = None
         self._rank_keepers: set[int] = set()
-        self._sacrificed: int | None = None
+        self._ending_rank: int | None = None
         self._within_limit_at = time.monotonic()
 
     def keep(
@@ -167,7 +167,7 @@ class _Watchdog:
         requests: socket.socket,
         fork_rank: Callable[[], tuple[bytes, int | None]],
     ) -> None:
-        signal.signal(_OVER_LIMIT, self._give_way)
+        signal.signal(_OVER_LIMIT, self._end_for_memory)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [_OVER_LIMIT])
         poller = select.poll()
         for source in (launcher, self._watch, requests):
@@ -226,13 +226,13 @@ class _Watchdog:
             pass
         elif not self._rank_keepers:
             self.over_limit = total
-        elif self._sacrificed not in self._rank_keepers:
+        elif self._ending_rank not in self._rank_keepers:
             # A rank can pass its own limit and its worker's between two polls. It goes
             # first, since the worker holds data.
-            self._sacrificed = max(self._rank_keepers, key=resident_under)
-            trees.kill(self._sacrificed, _OVER_LIMIT)
+            self._ending_rank = max(self._rank_keepers, key=resident_under)
+            trees.kill(self._ending_rank, _OVER_LIMIT)
 
-    def _give_way(self, *_: object) -> None:
+    def _end_for_memory(self, *_: object) -> None:
         self.over_limit = resident_under(os.getpid()) or 1
 
 

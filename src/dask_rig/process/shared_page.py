@@ -12,8 +12,6 @@ import tempfile
 from dask_rig.process import folders
 
 _SIZE = 8192
-_MEMORY_OFFSET, _RUNNING_TASKS, _HAS_RUN_A_TASK, _SCRATCH_LENGTH, _CHILDREN, _FREED = range(6)
-_SHARDS = 6
 _SCRATCH_START = 64
 
 
@@ -33,73 +31,47 @@ def new_page_file(marker: str) -> int:
     raise OSError(f"there is no space in /dev/shm or {tempfile.gettempdir()}")
 
 
+class _Number:
+    def __init__(self, position: int) -> None:
+        self._position = position
+
+    def __get__(self, page: "SharedPage", _: type) -> int:
+        return page.numbers[self._position]
+
+    def __set__(self, page: "SharedPage", value: int) -> None:
+        page.numbers[self._position] = value
+
+
 class SharedPage:
+    #: What to add to the worker's RSS to get its whole tree's memory.
+    memory_offset = _Number(0)
+    #: How many live processes there are under the worker, its ranks included.
+    children = _Number(1)
+    #: Whether some of the worker's memory may be free, and about to be given back.
+    may_hold_freed = _Number(2)
+    #: Of shuffles, in the host's spare memory. They count no more than Dask's files do.
+    shard_bytes = _Number(3)
+    running_tasks = _Number(4)
+    has_run_a_task = _Number(5)
+    _scratch_length = _Number(6)
+
     def __init__(self, descriptor: int) -> None:
         self._page = mmap.mmap(descriptor, _SIZE)
-        self._numbers = memoryview(self._page).cast("q")
-
-    @property
-    def memory_offset(self) -> int:
-        """What to add to the worker's RSS to get its whole tree's memory."""
-        return self._numbers[_MEMORY_OFFSET]
-
-    @memory_offset.setter
-    def memory_offset(self, value: int) -> None:
-        self._numbers[_MEMORY_OFFSET] = value
-
-    @property
-    def children(self) -> int:
-        """How many live processes there are under the worker, its ranks included."""
-        return self._numbers[_CHILDREN]
-
-    @children.setter
-    def children(self, value: int) -> None:
-        self._numbers[_CHILDREN] = value
-
-    @property
-    def may_hold_freed(self) -> bool:
-        """Whether some of the worker's memory may be free, and about to be given back."""
-        return bool(self._numbers[_FREED])
-
-    @may_hold_freed.setter
-    def may_hold_freed(self, value: bool) -> None:
-        self._numbers[_FREED] = value
-
-    @property
-    def shard_bytes(self) -> int:
-        """Of shuffles, in the host's spare memory. They count no more than Dask's files do."""
-        return self._numbers[_SHARDS]
-
-    @shard_bytes.setter
-    def shard_bytes(self, value: int) -> None:
-        self._numbers[_SHARDS] = value
-
-    @property
-    def running_tasks(self) -> int:
-        return self._numbers[_RUNNING_TASKS]
-
-    @running_tasks.setter
-    def running_tasks(self, value: int) -> None:
-        self._numbers[_RUNNING_TASKS] = value
-        self._numbers[_HAS_RUN_A_TASK] = 1
-
-    @property
-    def has_run_a_task(self) -> bool:
-        return bool(self._numbers[_HAS_RUN_A_TASK])
+        self.numbers = memoryview(self._page).cast("q")
 
     def record_scratch(self, folder: str) -> None:
         encoded = os.fsencode(folder)
         self._page[_SCRATCH_START : _SCRATCH_START + len(encoded)] = encoded
-        self._numbers[_SCRATCH_LENGTH] = len(encoded)
+        self._scratch_length = len(encoded)
 
     def remove_scratch(self) -> None:
         """Delete the dead worker's scratch folder, and the lock that Dask keeps beside it."""
-        if length := self._numbers[_SCRATCH_LENGTH]:
+        if length := self._scratch_length:
             folder = self._page[_SCRATCH_START : _SCRATCH_START + length]
             folders.remove(os.fsdecode(folder))
             with contextlib.suppress(OSError):
                 os.unlink(folder + b".dirlock")
 
     def close(self) -> None:
-        self._numbers.release()
+        self.numbers.release()
         self._page.close()

@@ -18,7 +18,7 @@ import psutil
 from dask_rig.process import open_files, trees
 
 #: For the exit handlers of a process that has failed, or has run out of time.
-HURRIED_SECONDS = 1.0
+_BRIEF_EXIT_SECONDS = 1.0
 
 # The thread that cuts an exit off may want to run them too.
 _exit_handlers = threading.Lock()
@@ -92,7 +92,7 @@ def exit_now(status: int) -> NoReturn:
     """If `finish` has not run, exit handlers and files still get a moment."""
     try:
         if not _finished.is_set():
-            _start_timer(HURRIED_SECONDS, lambda: os._exit(status))
+            _start_timer(_BRIEF_EXIT_SECONDS, lambda: os._exit(status))
             # So that multiprocessing's exit handler has nothing to wait for.
             _terminate_children()
             with contextlib.suppress(OSError):

@@ -21,7 +21,7 @@ class TreeMemory:
     """Lives in the keeper. Make it before forking the worker, then `follow` that."""
 
     def __init__(self) -> None:
-        self._strangers = trees.all_pids()
+        self._unrelated = trees.all_pids()
         self._discounts: dict[int, int] = {}
         self._last_created = b""
         self._next_scan = 0.0
@@ -37,7 +37,7 @@ class TreeMemory:
 
     def poll(self, exactly: bool = False) -> tuple[int, int]:
         """The tree's bytes, and the worker's own RSS."""
-        self._find_newcomers()
+        self._find_new_processes()
         rss = {pid: _rss(pid) for pid in self._discounts}
         if exactly or self._is_time_to_measure(rss):
             self._measure(rss)
@@ -45,7 +45,7 @@ class TreeMemory:
         total = sum(max(0, size - self._discounts[pid]) for pid, size in rss.items())
         return total, rss.get(self._worker, 0)
 
-    def _find_newcomers(self) -> None:
+    def _find_new_processes(self) -> None:
         started = time.monotonic()
         if started < self._next_scan:
             return
@@ -56,9 +56,9 @@ class TreeMemory:
         self._last_created = created
         spent = time.process_time()
         present = trees.all_pids()
-        self._strangers &= present
+        self._unrelated &= present
         self._discounts = {pid: n for pid, n in self._discounts.items() if pid in present}
-        new = {pid: trees.stat(pid) for pid in present - self._strangers - set(self._discounts)}
+        new = {pid: trees.stat(pid) for pid in present - self._unrelated - set(self._discounts)}
         parents = {pid: found.parent for pid, found in new.items() if found}
         # Orphans come to the keeper, so ancestry never needs a second look.
         while placed := [pid for pid, parent in parents.items() if parent not in parents]:
@@ -67,8 +67,8 @@ class TreeMemory:
                 if parent == os.getpid() or parent in self._discounts:
                     # A fork begins with its parent's pages; charge only growth until measured.
                     self._discounts[pid] = _rss(pid)
-                elif parent in self._strangers or parent == 0 or trees.stat(parent):
-                    self._strangers.add(pid)
+                elif parent in self._unrelated or parent == 0 or trees.stat(parent):
+                    self._unrelated.add(pid)
                 else:
                     self._last_created = b""  # Its parent has just died; look again.
         rest = _REST_BETWEEN_SCANS * (time.process_time() - spent)

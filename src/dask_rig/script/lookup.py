@@ -19,6 +19,7 @@ from distributed.scheduler import TaskState
 
 from dask_rig import extension
 from dask_rig._upstream import clients
+from dask_rig._upstream.distributed import SchedulerRpc
 from dask_rig.script import client
 from dask_rig.script.client import TOPIC, Answer, Question, Submission
 
@@ -83,7 +84,7 @@ class ScriptNames(extension.Part):
             reply.set_result(Answer(pickled and bytes(pickled), **rest))
 
 
-async def prepare(scheduler: Any) -> None:
+async def prepare(scheduler: SchedulerRpc) -> None:
     """Through an rpc. From now on the scheduler notes which client submits each task."""
     with contextlib.suppress(extension.ExtensionError, OSError):
         async with asyncio.timeout(_ANSWER_SECONDS):

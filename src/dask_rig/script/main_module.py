@@ -8,11 +8,14 @@ import importlib
 import sys
 import threading
 import types
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask_rig._upstream.clients import running_task
 from dask_rig.script import pickling, received
 from dask_rig.script.client import Answer, Question, Submission, is_dask_pickling
+
+if TYPE_CHECKING:
+    from dask.typing import Key
 
 _UNKNOWN = (
     "no connected script that has imported dask_rig defines it at its top level; import dask_rig "
@@ -25,7 +28,7 @@ class Origin(NamedTuple):
 
     #: The scheduler's address, the keys and the TLS name. Pickled, since few children need Dask.
     contact: bytes | None = None
-    key: Any = None
+    key: "Key | None" = None
     submission: Submission | None = None
 
 

@@ -1,6 +1,6 @@
 """Values that a task has taken out of a lazy container.
 
-One stays on the device while the task still refers to it, or to a view of it. Evictor it
+One stays on the device while the task still refers to it, or to a view of it. Evicting it
 would free nothing, and would lose whatever the task then wrote to it.
 """
 
@@ -17,7 +17,7 @@ _GROWTH = 1.125
 class BorrowedValues:
     def __init__(self, accounting: Accounting) -> None:
         self._accounting = accounting
-        #: For each borrower, how many references the value had before it was lent.
+        #: For each borrower, how many references the value had before it was borrowed.
         self._baselines: dict[tuple[Entry, threading.Thread], int] = {}
         self._still_out = 0
         #: Held until the borrower has its reference, and while references are counted.

@@ -129,12 +129,12 @@ class _Direction:
         self._staging: list[tuple[int, memoryview]] = []
         self.lock = threading.Lock()
 
-    def _staging_address(self, turn: int) -> int:
-        while len(self._staging) <= turn:
+    def _staging_address(self, chunk_number: int) -> int:
+        while len(self._staging) <= chunk_number:
             if (chunk := self._pool.take(beyond_limit=True)) is None:
                 raise DriverError("the driver gave no pinned host memory to copy through")
             self._staging.append(chunk)
-        return self._staging[turn][0]
+        return self._staging[chunk_number][0]
 
     def run(self, device: int, moves: list[tuple[int, Piece]]) -> None:
         to_device = self._to_device
@@ -167,12 +167,12 @@ class _Direction:
     ) -> Iterator[list[tuple[int, memoryview, int]]]:
         """Batches that each fit a staging chunk, with a place in it for every piece."""
         batch: list[tuple[int, memoryview, int]] = []
-        used = turn = 0
+        used = chunk_number = 0
         for pointer, (view, _) in moves:
             if used + view.nbytes > CHUNK:
                 yield batch
-                batch, used, turn = [], 0, 1 - turn
-            batch.append((pointer, view, self._staging_address(turn) + used))
+                batch, used, chunk_number = [], 0, 1 - chunk_number
+            batch.append((pointer, view, self._staging_address(chunk_number) + used))
             used += view.nbytes
         if batch:
             yield batch

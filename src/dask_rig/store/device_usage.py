@@ -48,7 +48,7 @@ class DeviceUsage:
         # Arrays that are not stored, such as a resident model, bear their part of it.
         slack = slack * stored // max(stored, used)
         limit = self._limit
-        # Such a library fails when the card is full, so the context, that model and
+        # Such a library fails when the GPU is full, so the context, that model and
         # other processes must not use up what the limit leaves for tasks.
         if any(not adapter.can_hook_allocator for adapter in holdings):
             free, total = device_memory()

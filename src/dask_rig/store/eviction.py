@@ -34,7 +34,7 @@ from dask_rig.store.survivors import Survivors
 logger = logging.getLogger("dask_rig.store")
 
 RETRY_SECONDS = 1.0
-_COMPLAINT_SECONDS = 60.0
+_WARNING_SECONDS = 60.0
 _SAME_FAILURE_SECONDS = 10.0
 _PASSED_OVER_SECONDS = 5.0
 _PREFETCH_SECONDS = 30.0
@@ -64,7 +64,7 @@ class Evictor:
         self.prefetching = threading.RLock()
         self._this_thread = threading.local()
         self._retry_at = {"device": 0.0, "disk": 0.0}
-        self._complained_at = {"device": -math.inf, "disk": -math.inf}
+        self._warned_at = {"device": -math.inf, "disk": -math.inf}
 
     def measure_device(self) -> None:
         self.device_usage.measure(self.accounting.device)
@@ -109,11 +109,11 @@ class Evictor:
         def is_short() -> bool:
             return self._evicted_from_device < enough
 
-        def make_way() -> None:
+        def evict() -> None:
             while is_short() and self.evict_from_device(is_short):
                 self._settle_host(0)
 
-        return make_way
+        return evict
 
     def _settle_host(self, incoming: int) -> None:
         on_host = incoming if self.limits.unified else 0
@@ -291,8 +291,8 @@ class Evictor:
             return True
         now = time.monotonic()
         self._retry_at[tier] = now + RETRY_SECONDS
-        if now - self._complained_at[tier] > _COMPLAINT_SECONDS:
-            self._complained_at[tier] = now
+        if now - self._warned_at[tier] > _WARNING_SECONDS:
+            self._warned_at[tier] = now
             where = f"to {self.disk.folder}" if tier == "disk" else "from the GPU"
             logger.warning("cannot spill %s, so results stay in memory: %s", where, text)
         return False

@@ -16,5 +16,5 @@ class Limits:
     unified: bool = False
     #: How many of the visible GPUs are this worker's own.
     gpus: int = 1
-    #: The worker's share of its first card, of which `device` is a part.
+    #: The worker's share of its first GPU, of which `device` is a part.
     share: float = math.inf

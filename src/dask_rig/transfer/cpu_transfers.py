@@ -4,11 +4,14 @@ import contextvars
 from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, MutableMapping
 from typing import Any
 
+from dask.typing import Key
 from distributed import Worker
+from distributed.comm.core import Comm
 from distributed.utils import offload
 
 from dask_rig._upstream import distributed as upstream
 from dask_rig._upstream import patches
+from dask_rig._upstream.distributed import Event
 from dask_rig.store import serialization
 from dask_rig.store.lazy import map_nested
 from dask_rig.transfer.host_views import HostView, host_view_of
@@ -58,12 +61,15 @@ class CpuTransfers:
         self.has_device_values = False
         worker.handlers["rig_routes"] = _only_the_network
 
-    def _wrap_all(self, data: dict[Any, Any]) -> None:
+    def _wrap_all(self, data: dict[Key, Any]) -> None:
         self.has_device_values = True
         data.update({key: host_view_of(value) for key, value in data.items()})
 
     async def answer(
-        self, keys: Collection[Any], peer: str | None, reply: Callable[[Any], Awaitable[Any]]
+        self,
+        keys: Collection[Key],
+        peer: str | None,
+        reply: Callable[[Collection[Key]], Awaitable[Any]],
     ) -> Any:
         reset = _is_sending.set(True)
         try:
@@ -72,23 +78,27 @@ class CpuTransfers:
             _is_sending.reset(reset)
 
     async def fetch(
-        self, peer: str, keys: Collection[Any], nbytes: int, ask: Callable[[Any], Awaitable[Any]]
-    ) -> Any:
+        self,
+        peer: str,
+        keys: Collection[Key],
+        nbytes: int,
+        ask: Callable[[Collection[Key]], Awaitable[Event]],
+    ) -> Event:
         with serialization.staying_packed() as arrivals:
             event = await ask(keys)
         if arrivals and (data := upstream.received_data(event)):
             await offload(self._wrap_all, data)
         return event
 
-    def accept(self, data: dict[Any, Any], put: Callable[[dict[Any, Any]], Any]) -> Any:
+    def accept(self, data: dict[Key, Any], put: Callable[[dict[Key, Any]], Any]) -> Any:
         with serialization.unpacking_again() as has_packed:
             if has_packed:
                 self._wrap_all(data)
             return put(data)
 
-    def watch_for_scatters(self, comm: Any) -> None:
+    def watch_for_scatters(self, comm: Comm) -> None:
         """A message is deserialised before it is known to be one."""
-        read = comm.read
+        read: Callable[..., Awaitable[Any]] = comm.read
 
         async def read_packed(*args: Any, **kwargs: Any) -> Any:
             with serialization.staying_packed() as arrivals:

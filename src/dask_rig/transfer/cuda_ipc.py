@@ -27,7 +27,7 @@ from dask_rig.transfer.ipc_buffers import IpcBuffer, PeerBuffers, copy_on_device
 from dask_rig.transfer.route import Peer, Route, RouteRefusedError
 
 _LEAST_BYTES = _MOST_HOST_BYTES = 2**20
-_LEASE_SECONDS, _TURN_SECONDS = 60.0, 10.0
+_LEASE_SECONDS, _BUFFER_WAIT_SECONDS = 60.0, 10.0
 _BUFFER_BYTES, _BUFFER_SHARE = 64 * 2**20, 1 / 64
 _PATTERN_BYTES = 4096
 
@@ -114,7 +114,7 @@ class CudaIpc(Route):
         return ours["gpus"][0] in theirs["gpus"] and theirs["gpus"][0] in ours["gpus"]
 
     def is_worth_trying(self, size: int) -> bool:
-        """With no room, a value is better left on the host until its task's turn."""
+        """With no room, a value is better left on the host until its task starts."""
         return size >= _LEAST_BYTES and self.store.tiers.has_room_for(size)
 
     # The sender
@@ -164,7 +164,7 @@ class CudaIpc(Route):
     # The receiver
 
     def receive(self, ticket: dict[str, Any], peer: Peer) -> Any:
-        if not self._receiving.acquire(timeout=_TURN_SECONDS):
+        if not self._receiving.acquire(timeout=_BUFFER_WAIT_SECONDS):
             peer.ask({"lease": ticket["lease"]})
             raise TimeoutError("the buffer is in use")
         try:

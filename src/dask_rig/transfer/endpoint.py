@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from dask.typing import Key
 from distributed import Worker
 
 from dask_rig._upstream import distributed as upstream
@@ -36,7 +37,7 @@ class Endpoint:
 
         return await asyncio.get_running_loop().run_in_executor(self._copying_threads, relaxed)
 
-    def forget(self, key: Any, error: Exception) -> None:
+    def forget(self, key: Key, error: Exception) -> None:
         """Have it computed again if it was computed here; else fail whatever needs it.
 
         It may have been scattered, and the scheduler loses its way if such a value
@@ -44,7 +45,7 @@ class Endpoint:
         """
         if key not in self.store:
             return
-        if upstream.task_of(self.worker, key).run_spec is not None:
+        if (task := upstream.task_of(self.worker, key)) and task.run_spec is not None:
             text = f"{error}; it will be computed again"
             upstream.free_key(self.worker, key)
         else:

@@ -11,7 +11,10 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from dask.typing import Key
+
 from dask_rig._upstream import distributed as upstream
+from dask_rig._upstream.distributed import Event
 from dask_rig.errors import DriverError, LostValueError
 from dask_rig.options import Options
 from dask_rig.store import serialization
@@ -49,7 +52,7 @@ class GpuTransfers:
         self._handshakes: dict[str, Any] | None = None
         #: The routes that each peer has agreed to, by its address.
         self.agreed: dict[str, list[Route]] = {}
-        self._failing_since: dict[Any, float] = {}
+        self._failing_since: dict[Key, float] = {}
         self._worker.handlers.update(
             rig_routes=self._own_handshakes, rig_tickets=self._issue_tickets, rig_serve=self._serve
         )
@@ -83,7 +86,10 @@ class GpuTransfers:
     # Sending
 
     async def answer(
-        self, keys: Collection[Any], peer: str | None, reply: Callable[[Any], Awaitable[Any]]
+        self,
+        keys: Collection[Key],
+        peer: str | None,
+        reply: Callable[[Collection[Key]], Awaitable[Any]],
     ) -> Any:
         """`reply` is Dask's own, which reads each key from the store."""
         worker, store = self._worker, self._store
@@ -105,7 +111,7 @@ class GpuTransfers:
             with store.substituting(ready):
                 return await reply(keys)
 
-    async def _may_pass(self, unsent: Mapping[Any, Exception]) -> bool:
+    async def _may_pass(self, unsent: Mapping[Key, Exception]) -> bool:
         """Gives up each value that has failed for too long. Returns whether any is left."""
         is_broken = await self._endpoint.off_loop(self._endpoint.is_broken)
         self._failing_since = {k: at for k, at in self._failing_since.items() if k in self._store}
@@ -117,7 +123,7 @@ class GpuTransfers:
                 self._endpoint.forget(key, error)
         return any(key in self._failing_since for key in unsent)
 
-    def _prepare(self, keys: Collection[Any], routes: list[Route]) -> dict[Any, Any]:
+    def _prepare(self, keys: Collection[Key], routes: list[Route]) -> dict[Any, Any]:
         ready = {}
         for key in keys:
             try:
@@ -128,8 +134,8 @@ class GpuTransfers:
                 ready[key] = _Unsent(error)
         return ready
 
-    async def _issue_tickets(self, route: str, keys: Collection[Any]) -> list[tuple[Any, Any]]:
-        def issue() -> list[tuple[Any, Any]]:
+    async def _issue_tickets(self, route: str, keys: Collection[Key]) -> list[tuple[Key, Any]]:
+        def issue() -> list[tuple[Key, Any]]:
             tickets = []
             for key in keys:
                 with contextlib.suppress(KeyError):
@@ -150,12 +156,12 @@ class GpuTransfers:
     async def fetch(
         self,
         peer: str,
-        keys: Collection[Any],
+        keys: Collection[Key],
         nbytes: int,
-        ask: Callable[[list[Any]], Awaitable[Any]],
-    ) -> Any:
+        ask: Callable[[Collection[Key]], Awaitable[Event]],
+    ) -> Event:
         """`ask` is Dask's own request for keys. Returns the event that it would."""
-        taken: dict[Any, Sized] = {}
+        taken: dict[Key, Sized] = {}
         ticketed = (route for route in self._routes.values() if not route.is_in_reply)
         wanted = [route for route in ticketed if route.is_worth_trying(nbytes)]
         try:
@@ -179,7 +185,7 @@ class GpuTransfers:
             data[key].size = getattr(upstream.task_of(self._worker, key), "nbytes", None)
         return event
 
-    async def _take(self, route: Route, peer: str, keys: list[Any]) -> dict[Any, Sized]:
+    async def _take(self, route: Route, peer: str, keys: list[Key]) -> dict[Key, Sized]:
         try:
             tickets = await self._worker.rpc(peer).rig_tickets(route=route.name, keys=keys)
         except RuntimeError:
@@ -204,7 +210,7 @@ class GpuTransfers:
                     broken.append(error.with_traceback(None))
             raise OSError(f"{peer} does not answer")
 
-        def receive() -> dict[Any, Sized]:
+        def receive() -> dict[Key, Sized]:
             taken = {}
             for key, ticket in tickets:
                 try:
@@ -229,13 +235,13 @@ class GpuTransfers:
             traffic.received[route.name] += size or 0
         return taken
 
-    def _sort_arrivals(self, data: dict[Any, Any]) -> dict[Any, Measurement]:
+    def _sort_arrivals(self, data: dict[Key, Any]) -> dict[Key, Measurement]:
         """Leaves each device value in one piece, and measures the others."""
         data.update({key: serialization.in_one_piece(value) for key, value in data.items()})
         live = (key for key in data if type(data[key]) not in (Packed, serialization.Bundle))
         return {key: self._store.measure(data[key]) for key in live}
 
-    def accept(self, data: dict[Any, Any], put: Callable[[dict[Any, Any]], Any]) -> Any:
+    def accept(self, data: dict[Key, Any], put: Callable[[dict[Key, Any]], Any]) -> Any:
         """Scattered or gathered values. `put` is Dask's own, which knows only their host size."""
         with serialization.unpacking_again() as has_packed:
             if has_packed:

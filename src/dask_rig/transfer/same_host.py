@@ -47,7 +47,7 @@ def only_count() -> None:
     upstream.intercept(dict, upstream.write, _read)
 
 
-def _is_neighbour(comm: Any) -> bool:
+def _is_same_host(comm: Any) -> bool:
     ours, theirs = comm.local_info.get(_GREETING), comm.remote_info.get(_GREETING)
     return bool(ours and theirs and ours[0] == theirs[0] and theirs[2] not in _unable)
 
@@ -58,7 +58,7 @@ def _greeting() -> dict[str, Any]:
 
 
 async def _write(comm: Any, message: Any, *how: Any, **details: Any) -> int:
-    if _is_neighbour(comm) and _data_size(message) >= _LEAST_BYTES:
+    if _is_same_host(comm) and _data_size(message) >= _LEAST_BYTES:
         frames = list(
             map(ensure_memoryview, await upstream.frames_of(comm, message, *how, **details))
         )

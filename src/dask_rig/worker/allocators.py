@@ -1,7 +1,7 @@
 """Setting up a GPU worker's allocators.
 
 In order: RMM's stack, the libraries that use it, cuDF's own spilling, the caps of a
-worker that shares its card, and last the store's out-of-memory hooks, which wrap
+worker that shares its GPU, and last the store's out-of-memory hooks, which wrap
 whatever came before.
 """
 
@@ -116,12 +116,12 @@ def set_up_allocators(slot: Slot, options: Options) -> None:
         cudf.set_option("spill_stats", options.cudf_spill_stats)
     if slot.sharers > 1 and "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ:
         del os.environ["XLA_CLIENT_MEM_FRACTION"]  # JAX refuses both; the user's own stands.
-    # CuPy and JAX are capped by variables, which the planner sets.
     if slot.sharers > 1 and "torch" not in on_rmm and options.create_cuda_context:
         when_imported("torch", lambda: cap_torch(1 / slot.sharers))
 
 
 def cap_torch(fraction: float) -> None:
+    """For a worker, a rank or a step's process. CuPy and JAX are capped by variables."""
     import torch
 
     if (torch.version.cuda or torch.version.hip) and torch.cuda.is_available():

@@ -2,14 +2,18 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable, Collection
 from typing import TYPE_CHECKING, Any
 
+from dask.typing import Key
 from distributed import Status, Worker
+from distributed.comm.core import Comm
 
 from dask_rig import __version__, extension
 from dask_rig._upstream import departed_peers, patches
 from dask_rig._upstream import distributed as upstream
 from dask_rig._upstream import worker_protocol as protocol
+from dask_rig._upstream.distributed import Event
 from dask_rig.worker.logs import ignore_interrupted_messages
 
 _POLL_SECONDS = 0.02
@@ -55,8 +59,8 @@ class ConnectionsMixin(Worker if TYPE_CHECKING else object):  # type: ignore[mis
         # Let the last result's report reach the scheduler first.
         await asyncio.sleep(_POLL_SECONDS)
 
-    async def handle_scheduler(self, comm: Any) -> None:
-        read = comm.read
+    async def handle_scheduler(self, comm: Comm) -> None:
+        read: Callable[..., Awaitable[Any]] = comm.read
 
         async def read_leniently(*args: Any, **kwargs: Any) -> Any:
             with protocol.unpickling_errors_as_tasks(self._explain_unpickling):
@@ -71,12 +75,14 @@ class ConnectionsMixin(Worker if TYPE_CHECKING else object):  # type: ignore[mis
             "modules as the client; client.upload_file sends one of your own."
         )
 
-    def update_data(self, data: dict[Any, Any], stimulus_id: str | None = None) -> Any:
+    def update_data(self, data: dict[Key, Any], stimulus_id: str | None = None) -> Any:
         reply = super().update_data(data, stimulus_id)
         protocol.end_flights(self, data)
         return reply
 
-    async def get_data(self, comm: Any, keys: Any, who: Any = None, serializers: Any = None) -> Any:
+    async def get_data(
+        self, comm: Comm, keys: Collection[Key], who: str | None = None, serializers: Any = None
+    ) -> Any:
         try:
             return await super().get_data(comm, keys, who, serializers)
         except AssertionError:
@@ -86,10 +92,12 @@ class ConnectionsMixin(Worker if TYPE_CHECKING else object):  # type: ignore[mis
             return Status.dont_reply
 
     async def gather_dep(
-        self, worker: str, to_gather: Any, total_nbytes: int, *, stimulus_id: str
-    ) -> Any:
+        self, worker: str, to_gather: Collection[Key], total_nbytes: int, *, stimulus_id: str
+    ) -> Event:
         """A value that cannot travel fails the tasks that need it here, and no others."""
-        event = await super().gather_dep(worker, to_gather, total_nbytes, stimulus_id=stimulus_id)
+        event: Event = await super().gather_dep(
+            worker, to_gather, total_nbytes, stimulus_id=stimulus_id
+        )
         error = protocol.failed_fetch_error(event)
         if error is None or self.status in (Status.closing, Status.closed):
             return event

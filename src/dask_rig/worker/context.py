@@ -25,7 +25,7 @@ _FATAL = frozenset(
     {46, 214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999}
 )
 _HINTS = {
-    2: "the card's memory is full",
+    2: "the GPU's memory is full",
     46: "another process holds it in exclusive mode",
 }
 

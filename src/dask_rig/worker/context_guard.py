@@ -100,7 +100,7 @@ class ContextGuard:
         if upstream.error_in(outcome) is not None:
             return outcome
         if key in self._movable and not self._faults.has_failed_before(key):
-            return upstream.rescheduled_outcome()  # The fault may have been the card's.
+            return upstream.rescheduled_outcome()  # The fault may have been the GPU's.
         text = f"task {key} broke its worker's CUDA context ({self._error}); {_ADVICE}"
         return upstream.failed_outcome(DriverError(text))
 

@@ -2,10 +2,13 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
 from typing import Any
 
+from dask.typing import Key
+
 from dask_rig._upstream import distributed as upstream
+from dask_rig._upstream.distributed import Event
 from dask_rig.errors import DriverError, LostValueError
 from dask_rig.options import Options
 from dask_rig.store import Store, device_usage, lazy
@@ -25,13 +28,13 @@ logger = logging.getLogger("dask_rig.store")
 _FADING = 0.9
 
 #: Dask's own way to run the task, which reads its inputs from the store.
-Execute = Callable[[], Awaitable[Any]]
+Execute = Callable[[], Awaitable[Event]]
 
 
 class _Run:
     """One run of a task, as seen from its thread."""
 
-    def __init__(self, store: Store, inputs: Collection[Any]) -> None:
+    def __init__(self, store: Store, inputs: Collection[Key]) -> None:
         self._store, self._inputs = store, inputs
         self.has_ended = False
         self.measured: Measurement | None = None
@@ -82,14 +85,14 @@ class Execution:
     def _may_overlap(self) -> bool:
         return self._overlaps and not upstream.has_seceded_tasks(self._worker)
 
-    async def run(self, key: Any, execute: Execute) -> Any:
+    async def run(self, key: Key, execute: Execute) -> Event:
         try:
             return await self._execute_with_inputs(key, execute)
         except Exception as error:
             # Anything that escaped would leave the task running for ever.
             return upstream.failure_event(self._worker, key, error)
 
-    async def _execute_with_inputs(self, key: Any, execute: Execute) -> Any:
+    async def _execute_with_inputs(self, key: Key, execute: Execute) -> Event:
         task = upstream.task_of(self._worker, key)
         inputs = [dependency.key for dependency in task.dependencies] if task else []
         # Its result will probably be like the last of its kind, so make room beforehand.
@@ -108,8 +111,9 @@ class Execution:
                 if lost or error:
                     return await self._without_inputs(key, lost, error)
                 if task and spilled:
-                    span = {"action": "disk-read", "start": started, "stop": time.time()}
-                    task.startstops.append(span)
+                    task.startstops.append(
+                        {"action": "disk-read", "start": started, "stop": time.time()}
+                    )
             for gone in filter(None, map(self._store.error_for, inputs)):
                 raise LostValueError(str(gone))
             if self._may_overlap and not lazy_items:
@@ -121,7 +125,7 @@ class Execution:
             self._prefetcher.end()
             if not run.has_ended:  # A coroutine, which ran on the event loop.
                 activity.note_new_work()
-        if upstream.is_success(event):
+        if isinstance(event, upstream.Success):
             measured = run.measured or await self._endpoint.off_loop(
                 self._store.measure, event.value
             )
@@ -135,7 +139,7 @@ class Execution:
 
     def _bring_back(
         self, spilled: Mapping[Any, Entry], expected: int
-    ) -> tuple[list[Any], Exception | None]:
+    ) -> tuple[list[Key], Exception | None]:
         """Also holds the task back until earlier results have made way for it."""
         for key, entry in spilled.items():
             try:
@@ -149,7 +153,7 @@ class Execution:
             self._store.tiers.settle(incoming=expected)
         return [], None
 
-    async def _without_inputs(self, key: Any, lost: list[Any], error: Exception | None) -> Any:
+    async def _without_inputs(self, key: Key, lost: list[Key], error: Exception | None) -> Event:
         assert error is not None
         if lost:
             self._endpoint.forget(lost[0], error)
@@ -170,12 +174,12 @@ class Execution:
 
     async def _attempt(
         self,
-        key: Any,
+        key: Key,
         execute: Execute,
-        inputs: Collection[Any],
-        lazy_items: Mapping[Any, lazy.LazyItem],
+        inputs: Collection[Key],
+        lazy_items: Mapping[Hashable, lazy.LazyItem],
         may_retry: bool,
-    ) -> tuple[Any, _Run]:
+    ) -> tuple[Event, _Run]:
         run = _Run(self._store, inputs)
         reset = observer.set(run)
         try:
@@ -193,7 +197,11 @@ class Execution:
         holders = await self._endpoint.off_loop(failures.empty_device, self._store, gpu, not size)
         if size:
             advice = failures.advice_for_request(size)
-        elif may_retry and upstream.task_of(self._worker, key).state != "cancelled":
+        elif (
+            may_retry
+            and (task := upstream.task_of(self._worker, key))
+            and task.state != "cancelled"
+        ):
             logger.warning("%s; running %s again now that results have spilled", holders, key)
             return await self._attempt(key, execute, inputs, lazy_items, may_retry=False)
         else:

@@ -21,7 +21,7 @@ def release_frames(error: BaseException) -> None:
 
 
 def empty_device(store: Store, gpu: Gpu, spill: bool = True) -> str:
-    """Free what the task left, and spill all that can be. Returns what held the card before."""
+    """Free what the task left, and spill all that can be. Returns what held the GPU before."""
     gc.collect()
     holders = _holders(store, gpu)
     if spill:

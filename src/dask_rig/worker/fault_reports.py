@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import Collection
-from typing import Any
 
 from distributed import Worker
 
 from dask_rig import extension
+from dask_rig._upstream.distributed import SchedulerRpc
 from dask_rig.worker.fault_attribution import FaultTracker
 from dask_rig.worker.messages import DRAINING_PART
 
@@ -27,7 +27,7 @@ def follow(worker: Worker, faults: FaultTracker) -> None:
 
 async def share(worker: Worker, faults: FaultTracker, counts: dict[str, int]) -> Collection[str]:
     """Returns this worker's tasks that could run on another. Only our own schedulers say."""
-    scheduler: Any = worker.scheduler
+    scheduler: SchedulerRpc = worker.scheduler
     movable: Collection[str] = ()
     with contextlib.suppress(OSError, RuntimeError):  # The second, if it is closing anyway.
         async with asyncio.timeout(SHARING_SECONDS):

@@ -20,7 +20,7 @@ class GpuInfo(TypedDict):
 
 
 class WorkerGpuInfo(GpuInfo):
-    #: The card is in exclusive mode, and this worker's context keeps other processes off it.
+    #: The GPU is in exclusive mode, and this worker's context keeps other processes off it.
     is_locked: bool
 
 

@@ -1,4 +1,4 @@
-"""What a worker tells Dask about its cards, its memory and its processes."""
+"""What a worker tells Dask about its GPUs, its memory and its processes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from dask_rig.worker.freed_memory import FreedMemory
 
 
 def watch_gpu(gpu: Gpu | None) -> None:
-    """Point Dask's GPU metrics at this card, by UUID. A refused query reads as None."""
+    """Point Dask's GPU metrics at this GPU, by UUID. A refused query reads as None."""
     if gpu is None:
         gpu_metrics.report_no_gpu()
         return

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from dask.typing import Key
 
 from dask_rig._upstream import distributed as upstream
 from dask_rig.background import Background
@@ -18,13 +20,15 @@ _RESERVING_SECONDS = 0.05
 
 
 class _Upcoming(NamedTuple):
-    inputs: list[Any]
+    inputs: list[Hashable]
     #: What it will add to the device: its spilled inputs, and its result.
     need: int
 
 
 class Prefetcher:
-    def __init__(self, endpoint: Endpoint, result_size: Callable[[Any], int]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, result_size: Callable[[upstream.WorkerTask], int]
+    ) -> None:
         self._endpoint, self._store, self._result_size = endpoint, endpoint.store, result_size
         self._background = Background("loading the next task's inputs")
         self._spiller = ThreadPoolExecutor(1, "dask-rig-spill-ahead")
@@ -35,7 +39,7 @@ class Prefetcher:
         """Its result is about to be stored, and must not be counted as expected too."""
         self._is_task_running = False
 
-    async def begin(self, inputs: Collection[Any], expected: int, reloaded: int) -> None:
+    async def begin(self, inputs: Collection[Key], expected: int, reloaded: int) -> None:
         """Just before a task starts, with its inputs on the device.
 
         `expected` is its result's size, and `reloaded` what had to be brought back for it.
@@ -55,16 +59,14 @@ class Prefetcher:
         def release_task() -> None:
             loop.call_soon_threadsafe(reserved.set)
 
-        self._is_task_running, make_way = True, tiers.evictions_for(expected + need)
-        work = self._endpoint.off_loop(
-            self._prepare, upcoming, expected, need, make_way, release_task
-        )
+        self._is_task_running, evict = True, tiers.evictions_for(expected + need)
+        work = self._endpoint.off_loop(self._prepare, upcoming, expected, need, evict, release_task)
         self._job = self._background.start(work)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_RESERVING_SECONDS if has_spilled else 0):
                 await reserved.wait()
 
-    def _that_fit(self, room: float, counted: set[Any]) -> list[_Upcoming]:
+    def _that_fit(self, room: float, counted: set[Key]) -> list[_Upcoming]:
         upcoming = []
         for task in upstream.next_tasks(self._endpoint.worker, _TASKS):
             inputs = [each.key for each in task.dependencies if each.key not in counted]
@@ -81,10 +83,10 @@ class Prefetcher:
         upcoming: list[_Upcoming],
         expected: int,
         need: int,
-        make_way: Callable[[], None],
+        evict: Callable[[], None],
         release_task: Callable[[], None],
     ) -> None:
-        """What goes wrong here is met again, and reported, when that task's own turn comes."""
+        """What goes wrong here is met again, and reported, when that task starts."""
         tiers, keys = self._store.tiers, [key for task in upcoming for key in task.inputs]
         with contextlib.suppress(Exception), tiers.prefetching, self._store.holding(keys) as away:
             first = [away[key] for task in upcoming[:1] for key in task.inputs if key in away]
@@ -97,7 +99,7 @@ class Prefetcher:
             finally:
                 release_task()
             # The link carries both directions at once.
-            spilling = self._spiller.submit(make_way)
+            spilling = self._spiller.submit(evict)
             while reservations:
                 entry, buffers = reservations.pop()
                 tiers.load_into(entry, buffers, allocated)

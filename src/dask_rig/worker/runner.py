@@ -113,7 +113,7 @@ class _WorkerRunner:
         try:
             worker: Any = self._build(worker_class, arguments)
             self._worker = worker
-            await worker
+            await _start(worker)
         except BaseException as error:
             self._launcher.send(_describe_failure(error))
             await self._launcher.flush()
@@ -219,6 +219,15 @@ class _WorkerRunner:
         return ContextGuard(self._device.context, tracker, on_broken)
 
 
+async def _start(worker: Worker) -> None:
+    try:
+        await worker
+    except RuntimeError as error:  # distributed wraps whatever stops a server from starting.
+        if (cause := error.__cause__) is None:
+            raise
+        raise cause from cause.__cause__
+
+
 def _masks_by_index() -> bool:
     """Whether the planner chose indices, and this worker has not had to give them up."""
     return os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", "").isdigit()
@@ -261,9 +270,6 @@ def _check_preload_arguments(worker: Worker, argv: Any) -> None:
 
 def _describe_failure(error: BaseException) -> Failed:
     trace = "".join(traceback.format_exception(error))
-    # distributed wraps whatever stops a server from starting.
-    while error.__cause__ and str(error).endswith(" failed to start."):
-        error = error.__cause__
     try:
         pickled = cloudpickle.dumps(error)
     except Exception:

@@ -66,7 +66,7 @@ class _ShardBudget:
     def take(self, size: int) -> bool:
         if fits := self._page.shard_bytes + size <= self._size:
             self._page.shard_bytes += size
-        return bool(fits)
+        return fits
 
     def give_back(self, size: int) -> None:
         if self._trims:

@@ -5,11 +5,15 @@ load that fails in a transfer hangs the task that waits for it. So each of its m
 reads or writes values is handed to `Execution` or to the worker's transfers.
 """
 
+from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dask.typing import Key
 from distributed import Worker
+from distributed.comm.core import Comm
 
+from dask_rig._upstream.distributed import Event
 from dask_rig.machine import cuda_driver
 from dask_rig.options import Options
 from dask_rig.store import Store, serialization
@@ -17,7 +21,7 @@ from dask_rig.store.synchronization import activity
 from dask_rig.transfer.cpu_transfers import CpuTransfers, Unwrapping
 from dask_rig.transfer.endpoint import Endpoint
 from dask_rig.transfer.gpu_transfers import GpuTransfers
-from dask_rig.worker.execution import Execution
+from dask_rig.worker.execution import Execute, Execution
 from dask_rig.worker.store_setup import connect_store
 from dask_rig.worker.tasks import TaskGuard
 
@@ -37,7 +41,6 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
             self._rig_transfers = self._rig_on_cpu = CpuTransfers(self)
             return
         endpoint = Endpoint(self, store, guard.is_broken)
-        self._rig_options = options
         self._rig_execution = Execution(endpoint, options)
         self._rig_transfers = GpuTransfers(endpoint, options)
         store.is_under_pressure = self._is_above_memory_target
@@ -54,7 +57,7 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
             self.data.close()
         super().stop()
 
-    def handle_comm(self, comm: Any) -> Any:
+    def handle_comm(self, comm: Comm) -> Any:
         if self._rig_on_cpu:
             self._rig_on_cpu.watch_for_scatters(comm)
         return super().handle_comm(comm)
@@ -64,15 +67,15 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         fraction = manager.memory_target_fraction or manager.memory_spill_fraction
         return bool(self.monitor.get_process_memory() > (manager.memory_limit or 0) * fraction)
 
-    async def execute(self, key: Any, *, stimulus_id: str) -> Any:
-        execute = partial(super().execute, key, stimulus_id=stimulus_id)
+    async def execute(self, key: Key, *, stimulus_id: str) -> Event:
+        execute: Execute = partial(super().execute, key, stimulus_id=stimulus_id)
         if self._rig_execution is None:
             return await execute()
         cuda_driver.relax_capture_mode()  # The event loop frees the values that are released.
         return await self._rig_execution.run(key, execute)
 
     async def run(
-        self, comm: Any, function: Any, args: Any = (), wait: bool = True, kwargs: Any = None
+        self, comm: Comm, function: Any, args: Any = (), wait: bool = True, kwargs: Any = None
     ) -> Any:
         with activity.user_code(is_task=False):
             return await super().run(comm, function, args, wait, kwargs)
@@ -81,24 +84,26 @@ class StoreMixin(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         with activity.user_code(is_task=False):
             return await super().plugin_add(*args, **kwargs)
 
-    async def get_data(self, comm: Any, keys: Any, who: Any = None, serializers: Any = None) -> Any:
+    async def get_data(
+        self, comm: Comm, keys: Collection[Key], who: str | None = None, serializers: Any = None
+    ) -> Any:
         reply = partial(super().get_data, comm, who=who, serializers=serializers)
         return await self._rig_transfers.answer(keys, who, reply)
 
     async def gather_dep(
-        self, worker: str, to_gather: Any, total_nbytes: int, *, stimulus_id: str
-    ) -> Any:
+        self, worker: str, to_gather: Collection[Key], total_nbytes: int, *, stimulus_id: str
+    ) -> Event:
         ask = partial(
             super().gather_dep, worker, total_nbytes=total_nbytes, stimulus_id=stimulus_id
         )
         return await self._rig_transfers.fetch(worker, to_gather, total_nbytes, ask)
 
-    async def gather(self, who_has: Any) -> Any:
+    async def gather(self, who_has: dict[Key, list[str]]) -> Any:
         """For a rebalance, which ends in `update_data`."""
         with serialization.staying_packed():
             return await super().gather(who_has)
 
-    def update_data(self, data: dict[Any, Any], stimulus_id: str | None = None) -> Any:
+    def update_data(self, data: dict[Key, Any], stimulus_id: str | None = None) -> Any:
         return self._rig_transfers.accept(
             data, partial(super().update_data, stimulus_id=stimulus_id)
         )

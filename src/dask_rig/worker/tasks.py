@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol
 
+from dask.typing import Key
 from distributed import Worker
 
 from dask_rig._upstream import distributed as upstream
@@ -66,11 +67,12 @@ class TaskGuard:
 
         patches.apply(patches.TASK_EXECUTORS, executor, submit=lambda _: guarded)
 
-    def _call(self, key: Any, watcher: Observer | None, call: Callable[[], Any]) -> Any:
+    def _call(self, key: Key | None, watcher: Observer | None, call: Callable[[], Any]) -> Any:
         """`key` is None for an actor's method."""
         shutdown.mark_task_thread()
         with self._lock:
             self._page.running_tasks += 1
+            self._page.has_run_a_task = True
         is_fatal = False
         try:
             if key is None:
@@ -85,7 +87,7 @@ class TaskGuard:
             with self._lock:
                 self._page.running_tasks -= not is_fatal
 
-    def _run_task(self, key: Any, watcher: Observer | None, call: Callable[[], Any]) -> Any:
+    def _run_task(self, key: Key, watcher: Observer | None, call: Callable[[], Any]) -> Any:
         def watched() -> Any:
             if watcher is not None:
                 watcher.starting()

@@ -214,7 +214,7 @@ class Layout(NamedTuple):
         has_gaps = self.lead > 0 or self.extent > 2 * math.prod(self.shape) * self.itemsize
         return has_gaps and not has_views.get()()
 
-    def span(self, first_element: int, owner: Any, device: int = 0) -> Span:
+    def span(self, first_element: int, owner: object, device: int = 0) -> Span:
         return Span(first_element - self.lead, self.extent, owner, device)
 
     def as_numpy(self, part: Placed) -> Any:

@@ -24,7 +24,7 @@ class JaxAdapter(Adapter):
     platform = "gpu"
 
     def __init__(self) -> None:
-        # Asking JAX for its devices would make it take three quarters of the card.
+        # Asking JAX for its devices would make it take three quarters of the GPU.
         self._seen_device: Any = None
 
     def __reduce__(self) -> Any:
