@@ -19,8 +19,10 @@ from typing import Any
 from dask.typing import Key
 from distributed import rpc
 
+from dask_rig import extension
 from dask_rig._upstream.distributed import SchedulerRpc
 from dask_rig.background import Background
+from dask_rig.worker.messages import DRAINING_PART
 
 _BATCH_BYTES, _BATCH_KEYS = 50 * 2**20, 1024
 # Receivers are chosen afresh this often, since they may fill up or leave.
@@ -224,10 +226,7 @@ class Handover:
 
     async def copy(self) -> None:
         """One round, each key to the receiver that then holds least."""
-        try:
-            sizes = await self._scheduler.nbytes(keys=list(self._unsafe), summary=False)
-        except KeyError:  # One has just been released.
-            return
+        sizes = await self._sizes(list(self._unsafe))
         load = {at: self.workers[at]["metrics"]["managed_bytes"] for at in self.receivers}
         shares = defaultdict(list)
         for key in sorted(sizes, key=sizes.get, reverse=True):
@@ -247,6 +246,14 @@ class Handover:
 
         await asyncio.gather(*(self._while_it_answers(at, send(at)) for at in shares))
         self._key_lists.forget()
+
+    async def _sizes(self, keys: list[Key]) -> Any:
+        """If one has just been released, Dask's own handler raises, and logs a traceback."""
+        if await extension.has(self._scheduler, DRAINING_PART):
+            return await self._scheduler.rig_nbytes(keys=keys)
+        with contextlib.suppress(KeyError):
+            return await self._scheduler.nbytes(keys=keys, summary=False)
+        return {}
 
     async def _while_it_answers(self, receiver: str, work: Awaitable[None]) -> None:
         """A copy may take any time, so its length alone says nothing about the receiver."""

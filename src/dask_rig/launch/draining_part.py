@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dask.typing import Key
 from distributed import Scheduler, rpc
 from distributed.active_memory_manager import ReduceReplicas, SuggestionGenerator
 from distributed.comm.addressing import unparse_host_port
@@ -82,6 +83,7 @@ class Draining(extension.Part):
             "rig_open_store": self._open_store,
             "rig_allow_stores": self._allow_stores,
             "rig_movable_tasks": self._movable_tasks,
+            "rig_nbytes": self._sizes,
         }
 
     def restart(self, scheduler: Scheduler) -> None:
@@ -149,6 +151,10 @@ class Draining(extension.Part):
             return outcome
 
         return restart_workers
+
+    def _sizes(self, keys: Sequence[Key]) -> dict[Key, int]:
+        """Of those that have not been forgotten."""
+        return {key: task.get_nbytes() for key in keys if (task := self.scheduler.tasks.get(key))}
 
     def _movable_tasks(self, worker: str) -> list[str]:
         """One that is bound to this worker's address would wait for ever, if sent back."""

@@ -42,7 +42,8 @@ def _unmark_in_fork() -> None:
         vars(thread)["_daemonic"] = True
 
 
-os.register_at_fork(after_in_child=_unmark_in_fork)
+if hasattr(os, "register_at_fork"):  # A gang's client imports this, and may be on Windows.
+    os.register_at_fork(after_in_child=_unmark_in_fork)
 
 
 def finish(close_files: bool = True) -> None:
