@@ -7,6 +7,7 @@ import functools
 import pickle
 import sys
 import threading
+import types
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -140,6 +141,12 @@ def answer(question: Question, stimulus_id: str | None) -> Answer:
     return Answer(problem=problem, is_final=True)
 
 
+def _mark_of(value: object) -> object:
+    if type(value) is types.FunctionType:
+        return weakref.ref(value)  # A later definition often gets an earlier one's address.
+    return value if type(value) in _SCALARS else id(value)
+
+
 class _Assignments:
     """When each of the script's globals was last assigned to. It keeps none of them alive."""
 
@@ -153,9 +160,9 @@ class _Assignments:
         with self._lock:
             self._submissions += 1
             names = vars(sys.modules["__main__"]).copy()
-            marks = {k: v if type(v) in _SCALARS else id(v) for k, v in names.items()}
+            marks = {name: _mark_of(value) for name, value in names.items()}
             if marks != self._marks:
-                changed = (name for name, _ in marks.items() - self._marks.items())
+                changed = (item[0] for item in marks.items() if item not in self._marks.items())
                 self._first_seen.update(dict.fromkeys(changed, self._submissions))
                 self._marks = marks
             return self._submissions

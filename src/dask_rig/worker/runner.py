@@ -222,10 +222,10 @@ class _WorkerRunner:
 async def _start(worker: Worker) -> None:
     try:
         await worker
-    except RuntimeError as error:  # distributed wraps whatever stops a server from starting.
-        if (cause := error.__cause__) is None:
-            raise
-        raise cause from cause.__cause__
+        return
+    except RuntimeError as wrapper:  # distributed wraps whatever stops a server from starting.
+        error = wrapper.__cause__ or wrapper
+    raise error
 
 
 def _masks_by_index() -> bool:

@@ -60,7 +60,7 @@ class _ShardBudget:
     """Shards cannot move while a task holds the GIL, so they take no memory that it may need."""
 
     def __init__(self, page: SharedPage, trims: bool) -> None:
-        self._page, self._size = page, dask.config.get(SPARE_MEMORY_KEY, 0)
+        self._page, self._size = page, int(dask.config.get(SPARE_MEMORY_KEY, 0))
         self._trims = trims and _may_tune_heap()
 
     def take(self, size: int) -> bool:

@@ -12,10 +12,10 @@ import dask.array
 import numpy
 import psutil
 import pytest
-from distributed import Event, Reschedule, get_worker, secede, wait
+from distributed import Client, Event, LocalCluster, Reschedule, get_worker, secede, wait
 from distributed.core import Status
 from support.clusters import events, pid_of, running, wait_replaced, workers
-from support.processes import wait_gone, wait_until
+from support.processes import Commands, wait_gone, wait_until
 
 
 class NeverArrives:
@@ -43,36 +43,56 @@ def assert_intact(client, names, scattered):
     assert client.gather(scattered) == [[f"{name}-{n}" for n in range(5)] for name in names]
 
 
+@pytest.fixture(scope="module")
+def shared_scheduler(tmp_path_factory):
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
+    with (
+        LocalCluster(n_workers=0, scheduler_kwargs={"dashboard": False}, **settings) as cluster,
+        Commands(tmp_path_factory.mktemp("staying")) as commands,
+    ):
+        address = cluster.scheduler_address
+        staying = commands.worker(address, "--nprocs", 1, "--name", "staying")
+        staying.wait_for("all workers have joined")
+        yield cluster
+
+
+@pytest.fixture
+def shared(shared_scheduler):
+    """A new client of a scheduler that has one worker, "staying"."""
+    with Client(shared_scheduler) as client:
+        wait_until(lambda: list(workers(client)) == ["staying"])
+        yield client
+
+
 @pytest.mark.parametrize("everyone", [False, True], ids=["launcher", "every process"])
-def test_sigterm_moves_results_to_another_host(commands, scheduler, everyone):
+def test_sigterm_moves_results_to_another_host(commands, shared, everyone):
     record = """
 def dask_setup(worker):
     import atexit
     atexit.register(lambda: print("received", len(worker.transfer_incoming_log)))
 """
-    leaving = host(commands, scheduler, "leaving", 3, "--preload", record)
-    host(commands, scheduler, "staying", 1)
-    scheduler.wait_for_workers(4, timeout=60)
+    leaving = host(commands, shared, "leaving", 3, "--preload", record)
+    shared.wait_for_workers(4, timeout=60)
     leaving.wait_for("all workers have joined")
     names = [f"leaving-{n}" for n in range(3)]
-    scattered = scatter_over(scheduler, names)
+    scattered = scatter_over(shared, names)
 
     def finishes_during_the_drain():
-        Event("started").set()
+        Event(f"started-{everyone}").set()
         while get_worker().status.name == "running":
             time.sleep(0.01)
         time.sleep(0.5)
         return get_worker().name
 
-    running_task = scheduler.submit(finishes_during_the_drain, workers=["leaving-0"])
-    assert Event("started").wait(30)
+    running_task = shared.submit(finishes_during_the_drain, workers=["leaving-0"])
+    assert Event(f"started-{everyone}").wait(30)
     tree = psutil.Process(leaving.pid).children(recursive=True)
     for process in [*(tree if everyone else []), leaving]:
         process.terminate()
     assert leaving.wait(25) == 0, leaving.output
     wait_gone(tree, 0)
-    assert list(workers(scheduler)) == ["staying"]
-    assert_intact(scheduler, names, scattered)
+    assert list(workers(shared)) == ["staying"]
+    assert_intact(shared, names, scattered)
     assert running_task.result(timeout=10) == "leaving-0"
     assert leaving.output.count("received 0") == 3
 
@@ -94,18 +114,17 @@ def test_with_nobody_to_hand_over_to_it_exits_without_waiting(commands, schedule
 
 
 @pytest.mark.parametrize("second_signal", [False, True])
-def test_a_drain_that_cannot_finish_is_cut_short(commands, scheduler, second_signal):
+def test_a_drain_that_cannot_finish_is_cut_short(commands, shared, second_signal):
     timeout = "10m" if second_signal else "2s"
-    leaving = host(commands, scheduler, "leaving", 1, "--drain-timeout", timeout)
-    host(commands, scheduler, "staying", 1)
-    scheduler.wait_for_workers(2, timeout=60)
+    leaving = host(commands, shared, "leaving", 1, "--drain-timeout", timeout)
+    shared.wait_for_workers(2, timeout=60)
     leaving.wait_for("all workers have joined")
-    stuck = scheduler.submit(NeverArrives, workers=["leaving"])
+    stuck = shared.submit(NeverArrives, workers=["leaving"])
     wait(stuck)
     tree = psutil.Process(leaving.pid).children(recursive=True)
     leaving.terminate()
     if second_signal:
-        wait_until(lambda: workers(scheduler)["leaving"]["status"] == "closing_gracefully")
+        wait_until(lambda: workers(shared)["leaving"]["status"] == "closing_gracefully")
         assert leaving.poll() is None
         leaving.send_signal(signal.SIGTERM)
     assert leaving.wait(20) == 0
@@ -113,14 +132,14 @@ def test_a_drain_that_cannot_finish_is_cut_short(commands, scheduler, second_sig
     assert second_signal or "results held only by leaving may be lost" in leaving.output
 
 
-def test_workers_whose_lifetime_is_over_leave_together(commands, scheduler):
-    host(commands, scheduler, "staying", 1).wait_for("all workers have joined")
-    brief = host(commands, scheduler, "brief", 2, "--lifetime", "4s")
+def test_workers_whose_lifetime_is_over_leave_together(commands, shared):
+    earlier = len(events(shared, "worker-draining"))
+    brief = host(commands, shared, "brief", 2, "--lifetime", "4s")
     brief.wait_for("all workers have joined")
-    scattered = scatter_over(scheduler, ["brief-0", "brief-1"])
+    scattered = scatter_over(shared, ["brief-0", "brief-1"])
     assert brief.wait(40) == 0, brief.output
-    assert_intact(scheduler, ["brief-0", "brief-1"], scattered)
-    assert len(events(scheduler, "worker-draining")) == 2
+    assert_intact(shared, ["brief-0", "brief-1"], scattered)
+    assert len(events(shared, "worker-draining")) == earlier + 2
 
 
 def test_a_lifetime_restart_keeps_the_slot_and_the_data():
