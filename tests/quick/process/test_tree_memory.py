@@ -23,11 +23,14 @@ def reported(client):
 
 
 def test_a_childs_memory_shows_then_pauses_then_ends_the_worker():
-    with running(n_workers=1, memory_limit="600MiB") as (_, client):
+    # The worker's own size depends on what this process has imported, so it is given room.
+    config = {"distributed.worker.memory.pause": 0.6}
+    with running(n_workers=1, memory_limit="800MiB", config=config) as (_, client):
+        base = psutil.Process(on(client, "cpu0", os.getpid)).memory_info().rss / MiB
         address = workers(client)["cpu0"]["address"]
         child = psutil.Process(on(client, "cpu0", start_child_holding, 470))
         wait_until(lambda: workers(client)["cpu0"]["status"] == "paused")
-        wait_until(lambda: 470 < reported(client) < 570, 20, lambda: reported(client))
+        wait_until(lambda: 470 < reported(client) < 490 + base, 20, lambda: reported(client))
         child.kill()
         wait_until(lambda: workers(client)["cpu0"]["status"] == "running")
 
@@ -37,7 +40,7 @@ def test_a_childs_memory_shows_then_pauses_then_ends_the_worker():
         wait_replaced(client, "cpu0", address)
         (event,) = events(client, "worker-restarting")
         assert "worker cpu0 and its child processes used" in event["message"]
-        assert "budget of 570.00 MiB" in event["message"]
+        assert "budget of 760.00 MiB" in event["message"]
         assert client.get_events("worker-restart-memory")[0][1]["worker"] == address
 
 

@@ -5,8 +5,9 @@ import pytest
 from distributed import wait
 from support.clusters import on, running, workers
 from support.libraries import full, total
+from support.monitoring import vector
 from support.processes import wait_until
-from support.simulator import MiB, use_first_gpu
+from support.simulator import MiB, simulated, use_first_gpu
 
 from dask_rig import NoGpuError
 
@@ -99,3 +100,13 @@ def test_what_a_cpu_worker_makes_or_cannot_use():
             on(client, "cpu0", lambda value: value.array, fussy)
         client.retire_workers([cluster.workers["gpu0"].worker_address])
         assert on(client, "gpu1", lambda value: total("numba", value.array), fussy) == MiB
+
+
+def test_a_client_with_no_gpu_gets_a_host_value_or_a_clear_error(commands, scheduler):
+    env = simulated(commands.folder, "one")
+    commands.worker(scheduler.scheduler.address, env=env).wait_for("all workers have joined")
+    array = scheduler.submit(full, "numba", 1, 2).result()
+    assert type(array) is numpy.ndarray and array.sum() == 2 * MiB
+    with pytest.raises(NoGpuError, match="convert it to a host value"):
+        scheduler.submit(vector, 1).result()
+    assert scheduler.submit(abs, -1).result() == 1

@@ -17,7 +17,7 @@ from distributed import Future, Worker, get_worker, wait
 from support.clusters import events, on, running, workers
 from support.processes import wait_until
 from support.shared_machine import machine_fixture
-from support.simulator import MiB, current_uuid, simulated, use_first_gpu, used_memory
+from support.simulator import MiB, current_uuid, use_first_gpu, used_memory
 from support.stores import ask, spill_to_disk
 
 from dask_rig import DeviceMemoryError, NoGpuError, RigError, here
@@ -195,16 +195,6 @@ def test_values_travel_to_other_gpus_and_to_processes_without_one(client):
     assert on(client, "gpu1", total, scattered) == 10 * MiB
     assert client.nbytes(summary=False)[scattered.key] >= 2 * MiB
     assert client.get_events("dask-rig") == told
-
-
-def test_a_client_with_no_gpu_gets_a_host_value_or_a_clear_error(commands, scheduler):
-    env = simulated(commands.folder, "one")
-    commands.worker(scheduler.scheduler.address, env=env).wait_for("all workers have joined")
-    array = scheduler.submit(ones, 1, 2).result()
-    assert type(array) is numpy.ndarray and array.sum() == 2 * MiB
-    with pytest.raises(NoGpuError, match="convert it to a host value"):
-        scheduler.submit(vector, 1).result()
-    assert scheduler.submit(abs, -1).result() == 1
 
 
 def test_a_load_that_fails_is_recomputed_or_an_error(client):
