@@ -39,7 +39,7 @@ def main():
             tool: case(tool, work="compute") for tool in tools
         },
         "One set, get and delete, each of which spills": {
-            f"{keys:,} keys": case("store", keys=keys) for keys in sized((10_000, 100_000), (100,))
+            f"{keys:,} keys": case("store", keys=keys) for keys in sized((10_000, 100_000), (2000,))
         },
     }
     if arguments.real_gpus:

@@ -17,7 +17,7 @@ from distributed.shuffle._core import id_from_key
 from distributed.utils import thread_state  # type: ignore[attr-defined]
 
 #: No worker offers this, so a task that asks for it stays in the state "no-worker".
-TURN = "dask-rig-turn"
+HELD = "dask-rig-turn"
 
 
 class Restrictions(NamedTuple):
@@ -28,7 +28,7 @@ class Restrictions(NamedTuple):
 def hold(task: TaskState) -> Restrictions:
     """Keep it from being started. Returns what `unhold` needs."""
     own = Restrictions(task.resource_restrictions, task.loose_restrictions)
-    task.resource_restrictions, task.loose_restrictions = {TURN: 1}, False
+    task.resource_restrictions, task.loose_restrictions = {HELD: 1}, False
     return own
 
 

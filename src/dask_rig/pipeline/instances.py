@@ -26,6 +26,7 @@ _ANSWER_SECONDS = 120.0
 _MEMORY_SHARE = 0.5
 # A call that has taken the first share is stopped at the second, before its worker is killed.
 _CALL_SHARE, _DANGEROUS_SHARE = 0.2, 0.85
+_CLOSING = (Status.closing, Status.closed, Status.failed)
 
 
 class StepInstances:
@@ -188,12 +189,14 @@ class InstanceCache:
         assert self._worker is not None
         async with self._freeing:
             here, elsewhere = [], []
-            if self._worker.status not in (Status.closing, Status.closed, Status.failed):
+            if not (is_closing := self._worker.status in _CLOSING):
                 here, elsewhere = await self._ask("rig_steps_in_use", address=self._worker.address)
             with self._changed:
                 freed = [self._steps.pop(each) for each in self._unused() if each not in here]
-            if freed:
-                await asyncio.to_thread(_free, freed)
+            # Python refuses new threads once it has begun to exit, which frees them anyway.
+            with contextlib.suppress(RuntimeError) if is_closing else contextlib.nullcontext():
+                if freed:
+                    await asyncio.to_thread(_free, freed)
             return list(elsewhere)
 
     async def _ask(self, request: str, **arguments: Any) -> Any:

@@ -18,7 +18,7 @@ from dask_rig.errors import nearest, printable
 from dask_rig.launch.losses import EVENT_TOPIC
 from dask_rig.options import Options
 from dask_rig.options.resolve import with_overrides
-from dask_rig.pipeline.scheduling.pools import has_gpu
+from dask_rig.pipeline.placement import has_gpu
 from dask_rig.planning import Slot
 
 Resources = Mapping[str, float]

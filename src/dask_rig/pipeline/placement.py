@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dask_rig._upstream.scheduling import WorkerState
 from dask_rig.extension import Requirement
 
 #: The name of a task's `Report` in its metadata.
@@ -37,6 +38,10 @@ class StepPlacement:
     def is_isolated(self) -> bool:
         """Whether it runs in a process of its own."""
         return bool(self.max_bad_rows or self.timeout)
+
+
+def has_gpu(worker: WorkerState) -> bool:
+    return bool(worker.resources.get("GPU") or worker.extra.get("rig", {}).get("gpus"))
 
 
 class Report(NamedTuple):

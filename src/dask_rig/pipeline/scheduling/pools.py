@@ -3,13 +3,10 @@
 from collections.abc import Mapping
 
 from dask_rig._upstream.scheduling import WorkerState
+from dask_rig.pipeline.placement import has_gpu
 
 # An empty set of workers would be no restriction at all.
 _NOBODY = "dask-rig-cpu-worker"
-
-
-def has_gpu(worker: WorkerState) -> bool:
-    return bool(worker.resources.get("GPU") or worker.extra.get("rig", {}).get("gpus"))
 
 
 def slots_on(worker: WorkerState, resources: Mapping[str, float] | None) -> int:
