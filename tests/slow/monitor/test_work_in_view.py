@@ -1,12 +1,13 @@
 """What the views say of real gangs and pipelines, while they run and once they have ended."""
 
 import os
+import signal
 import threading
 import time
 
 import dask.bag as db
 import pytest
-from support.clusters import running
+from support.clusters import pid_of, running, wait_replaced, workers
 from support.monitoring import SMALL_CARDS, fetch, reported, status
 from support.processes import wait_until
 
@@ -59,6 +60,28 @@ def test_recent_gangs_keep_their_outcomes(client):
         places = [view.index(f"): {word} after") for word in ("cancelled", "failed", "finished")]
         assert places == sorted(places) and "1. rank 0 on" in view
         assert ("<b>attempt" in view) == (view is text)
+
+
+def test_a_gang_that_its_client_gives_up_has_failed(client):
+    with pytest.raises(GangError, match="raise timeout"):
+        gang.run(client, hold, size=9, timeout=1)
+    wait_until(lambda: "raise timeout" in (latest_gang(client)["error"] or ""), 60)
+    assert latest_gang(client)["outcome"] == "failed"
+
+    with pytest.raises(ZeroDivisionError):
+        gang.run(client, len, data=db.range(2, 2).map(lambda n: 1 / n))
+    wait_until(lambda: "ZeroDivisionError" in (latest_gang(client)["error"] or ""), 60)
+    assert latest_gang(client)["outcome"] == "failed"
+
+
+def test_a_worker_that_ended_on_sigterm_says_so(client):
+    ((name, _),) = workers(client).items()
+    for signum, words in [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGTERM, "on SIGTERM")]:
+        before = workers(client)[name]["address"]
+        os.kill(pid_of(client, name), signum)
+        wait_replaced(client, name, before, 60)
+        (row,) = (x for x in status(client.scheduler.address).stdout.split("\n") if "fault: " in x)
+        assert row.endswith(words)
 
 
 def test_views_are_not_drawn_on_the_schedulers_loop(client, monkeypatch):
