@@ -19,7 +19,7 @@ from dask_rig.background import Background
 from dask_rig.errors import LaunchError, RigError
 from dask_rig.launch import prestart, worker_spec
 from dask_rig.launch.draining_part import install_from_launcher
-from dask_rig.launch.losses import EVENT_TOPIC as EVENT_TOPIC
+from dask_rig.launch.losses import EVENT_TOPIC
 from dask_rig.launch.nanny import RigNanny
 from dask_rig.launch.nanny_preloads import EarlyPreloads
 from dask_rig.launch.retirement import Retirements

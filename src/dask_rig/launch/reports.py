@@ -61,7 +61,7 @@ def _send_failure(address: Any, given: Mapping[str, Any], reason: str) -> None:
 async def _tell(address: str, arguments: dict[str, Any], name: Any, reason: str) -> None:
     from distributed import rpc
 
-    from dask_rig.launch.launcher import EVENT_TOPIC
+    from dask_rig.launch.losses import EVENT_TOPIC
 
     host = socket.gethostname()
     text = printable(f"the workers of {name or host} did not start: {reason}")
