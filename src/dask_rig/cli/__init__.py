@@ -1,7 +1,4 @@
-"""The `dask-rig` command, also `dask rig`.
-
-`dask` imports this module on every call, so each subcommand loads only when it is used.
-"""
+"""The `dask-rig` command, also `dask rig`. Each subcommand loads only when it is used."""
 
 import importlib
 import sys

@@ -39,20 +39,17 @@ def test_every_flag_of_dask_worker_is_taken_in_the_same_way():
     assert {*DASK_CUDA_FLAGS.split(), "--nprocs", "--env"} <= ours.keys()
 
 
-def test_dask_rig_is_a_dask_subcommand_that_loads_only_what_the_import_does(commands):
+def test_dask_rig_is_a_dask_subcommand_that_loads_nothing_else(commands):
     source = """
-        import sys, distributed, dask_rig
-        before = set(sys.modules)
-        loaded = {name.split(".")[1] for name in before if name.startswith("dask_rig.")}
-        assert loaded <= {"_upstream", "errors", "import_hooks", "script"}, loaded
+        import sys
         from dask.__main__ import main
         try:
             main()
         finally:
-            print(sorted(name for name in sys.modules.keys() - before if "dask_rig" in name))
+            print(sorted(name for name in sys.modules if "dask_rig" in name))
     """
     output = commands.script(source, "--help")
-    assert "  rig " in output and "['dask_rig.cli']" in output
+    assert "  rig " in output and "['_dask_rig_command']" in output
     assert "--nprocs" in commands.script(source, "rig", "worker", "--help")
 
 
