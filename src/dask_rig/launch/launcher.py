@@ -104,6 +104,8 @@ class Launcher:
             "scheduler_sni": options.scheduler_sni,
             "lifetime_restart": options.lifetime_restart,
         }
+        # A worker serves its metrics and logs over plain HTTP, which would undo TLS.
+        private_http = "127.0.0.1:0" if self.security.require_encryption else None
         early = self.early_preloads
         loaded = early.loaded if early and early.suit(options) else None
         try:
@@ -124,7 +126,7 @@ class Launcher:
                 preload_nanny_argv=() if loaded else options.preload_nanny_argv,
                 security=self.security,
                 dashboard=options.dashboard,
-                dashboard_address=options.dashboard_address,
+                dashboard_address=options.dashboard_address or private_http,
                 **addresses.listening_arguments(slot, scheduler_address),
                 **{key: value for key, value in extras.items() if value is not None},
                 **(options.worker_kwargs or {}),

@@ -504,7 +504,8 @@ class Options:
     )
     dashboard_address: str | None = option(
         values.text,
-        "Where a worker's dashboard listens. Default: any port on the worker's own address.",
+        "Where a worker's dashboard listens. Default: any port on the worker's own address, or "
+        "with TLS on loopback.",
         metavar="ADDRESS",
         per_worker=True,
     )

@@ -313,6 +313,7 @@ class Queue(_Shared, total=False):
     log_directory: Any
     loop: Any
     lsf_units: Any
+    make_scheduler: Any
     mem: Any
     memory: Any
     name: Any
@@ -367,6 +368,7 @@ class Cloud(_Shared, total=False):
     location: Any
     loop: Any
     machine_type: Any
+    make_scheduler: Any
     marketplace_plan: Any
     name: Any
     network: Any
@@ -381,7 +383,6 @@ class Cloud(_Shared, total=False):
     renew_ahead: Any
     resource_group: Any
     retire_timeout: Any
-    scheduler: Any
     scheduler_gpu_type: Any
     scheduler_instance_type: Any
     scheduler_machine_type: Any

@@ -300,3 +300,11 @@ def test_from_a_notebook(tmp_path):
     finally:
         kernel.stop_channels()
         manager.shutdown_kernel()
+
+
+def test_with_tls_a_workers_http_server_stays_on_loopback():
+    def http_host(dask_worker):
+        return dask_worker.ip, dask_worker.http_server.address
+
+    with running(n_workers=1, host="127.0.0.2", security=True) as (_, client):
+        assert list(client.run(http_host).values()) == [("127.0.0.2", "127.0.0.1")]
