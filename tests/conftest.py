@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -54,6 +55,7 @@ def has_real_gpu():
 def pytest_runtest_setup(item):
     # With the test's own folder, since its functions reach workers by name.
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*PATHS, str(item.path.parent)]))
+    _preload_only_what_its_module_imports(item.path)
     if not item.get_closest_marker("gpu"):
         return
     if not item.config.option.simulated_cuda:
@@ -63,6 +65,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a real NVIDIA GPU, not the simulator")
     else:
         item.add_marker(pytest.mark.sim("two", "--memory", "2GiB"))
+
+
+def _preload_only_what_its_module_imports(path):
+    """Workers start with the libraries that their program has imported, and pytest is one program.
+
+    Each cluster would otherwise take seconds, and hundreds of MiB, for what other tests import.
+    """
+    from dask_rig.launch import prestart
+
+    named = re.findall(r"^(?:import|from) ([\w.]+)", path.read_text(), re.MULTILINE)
+    own = tuple(name for name in prestart.SHAREABLE if name in (*named, "numpy"))
+    prestart.imported_here = lambda: tuple(name for name in own if name in sys.modules)
 
 
 def pytest_addoption(parser):

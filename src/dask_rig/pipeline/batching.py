@@ -61,12 +61,13 @@ def run_partition(factory: StepFactory, number: int, partition: Any) -> Any:
     return result
 
 
-def describe_call(use: str, number: int) -> tuple[float, str, str] | None:
-    """How long this partition's present call has taken, its rows, and its stack."""
+def describe_call(use: str, number: int, least: float) -> tuple[float, str, str] | None:
+    """How long this partition's call has taken, if `least` or more; its rows; and its stack."""
     if (call := _calls.get((use, number))) is None:
         return None
     instance, rows, began = call
-    return time.monotonic() - began, _named(rows), instance.stack()
+    seconds = time.monotonic() - began
+    return (seconds, _named(rows), instance.stack()) if seconds >= least else None
 
 
 def _too_few_gpus(placement: StepPlacement, others: list[StepPlacement]) -> DeviceMemoryError:

@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -38,7 +39,7 @@ Connection = multiprocessing.connection.Connection
 
 _POLL_SECONDS = 0.02
 _EXIT_SECONDS = 30.0
-_STACK_SECONDS = 0.2
+_STACK_SECONDS, _DUMP_SECONDS = 0.5, 0.5
 # cuCtxSynchronize's answers where all is well, or where the process has no context or driver.
 _NOT_BROKEN = (0, 3, 100, 201, cuda_driver.NOT_SUPPORTED)
 
@@ -58,9 +59,10 @@ class IsolatedInstance(Instance):
             return
         self._stop()
         self._connection, theirs = multiprocessing.Pipe()
-        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
-        with theirs:
-            descriptors = [theirs.fileno(), self._stacks.fileno()]
+        self._for_stacks, their_stacks = multiprocessing.Pipe()
+        self._dumps = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs, their_stacks:
+            descriptors = [theirs.fileno(), their_stacks.fileno(), self._dumps.fileno()]
             arguments = [*descriptors, os.getpid(), self._factory.placement.needs_gpu]
             self._process = subprocess.Popen(
                 python_command(__name__, "serve", arguments),
@@ -105,7 +107,9 @@ class IsolatedInstance(Instance):
                 raise EOFError  # A fork of it holds the connection open.
             if time.monotonic() >= deadline:
                 error = StepTimeoutError(f"the call did not return within timeout={timeout:g} s")
-                error.add_note(self.stack())
+                self._process.send_signal(signal.SIGUSR2)  # It works without the GIL.
+                time.sleep(_DUMP_SECONDS)
+                error.add_note(self._dumped())
                 raise error
             if (taken := self.memory_outside() - memory_before) > 0 and self._is_overgrown(
                 int(taken)
@@ -122,23 +126,23 @@ class IsolatedInstance(Instance):
         code = self._process.returncode
         error = StepCrashError(f"the step's process {trees.describe_exit(code)}")
         error.was_killed = code == -signal.SIGKILL
-        error.add_note(self._take_stacks())
+        error.add_note(self._dumped())
         self._stop()
         return error
 
     def stack(self) -> str:
-        if (process := self._process) is None:
-            return ""
-        process.send_signal(signal.SIGUSR2)
-        time.sleep(_STACK_SECONDS)
-        return self._take_stacks()
+        """Not by a signal, which could cut short a system call of a step that goes on."""
+        with contextlib.suppress(OSError, EOFError):
+            while self._for_stacks.poll():
+                self._for_stacks.recv()  # It came too late for an earlier request.
+            self._for_stacks.send(None)
+            if self._for_stacks.poll(_STACK_SECONDS):
+                return str(self._for_stacks.recv())
+        return "Its process does not answer, so the call may be holding the GIL."
 
-    def _take_stacks(self) -> str:
-        self._stacks.seek(0)
-        text = self._stacks.read().decode(errors="replace")
-        self._stacks.seek(0)
-        self._stacks.truncate()
-        return text.strip()
+    def _dumped(self) -> str:
+        self._dumps.seek(0)
+        return self._dumps.read().decode(errors="replace").strip()
 
     def memory_outside(self) -> int:
         with contextlib.suppress(psutil.Error):
@@ -161,22 +165,30 @@ class IsolatedInstance(Instance):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_SECONDS)
             self._connection.close()
-            self._stacks.close()
+            self._for_stacks.close()
+            self._dumps.close()
 
 
-def serve(descriptor: int, stacks: int, parent: int, has_gpu: bool) -> None:
+def serve(descriptor: int, stacks: int, dumps: int, parent: int, has_gpu: bool) -> None:
     """The step's process."""
     from dask_rig.script import startup
 
     if sys.platform == "linux":
         trees.die_with_parent(parent)
     trees.outlast_signals()  # A queue signals every process of a job; the worker decides.
-    for each in (descriptor, stacks):
+    for each in (descriptor, stacks, dumps):
         os.set_inheritable(each, False)
-    faulthandler.enable(stacks, all_threads=False)
-    faulthandler.register(signal.SIGUSR2, stacks)
+    faulthandler.enable(dumps, all_threads=False)
+    faulthandler.register(signal.SIGUSR2, dumps, all_threads=False)
     startup.prepare_rank()
     connection, made = Connection(descriptor), list[LocalInstance]()
+
+    def tell_stacks() -> None:
+        with contextlib.suppress(EOFError, OSError), Connection(stacks) as asking:
+            while asking.recv() is None:
+                asking.send(made[0].stack() if made else "")
+
+    threading.Thread(target=tell_stacks, name="dask-rig-stacks", daemon=True).start()
 
     def handle(message: Any) -> Any:
         if made:

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING
 from dask_rig.errors import RigError
 
 if TYPE_CHECKING:
+    from dask_rig.options import Options
     from dask_rig.planning import Slot
 
 # In the environment, so that a task's child processes can ask too.
 SLOT_VARIABLE = "_DASK_RIG_SLOT"
+#: Those of the worker in this process, once it has been made.
+options: "Options | None" = None
 
 
 def here() -> "Slot":

@@ -35,7 +35,7 @@ from dask_rig.process.messages import ExitCutOff, Terminated
 from dask_rig.process.shared_page import SharedPage
 from dask_rig.script import startup
 from dask_rig.store import serialization
-from dask_rig.worker import fault_reports, identity, metrics, speed
+from dask_rig.worker import current, fault_reports, identity, metrics, speed
 from dask_rig.worker.connections import ConnectionsMixin
 from dask_rig.worker.context import WrongDeviceError
 from dask_rig.worker.context_guard import ContextGuard
@@ -153,6 +153,7 @@ class _WorkerRunner:
             patches.CLOSE_REQUEST, worker.stream_handlers, close=lambda _: self._close_for_scheduler
         )
         self._guard = TaskGuard(self._page, self._guard_context(worker))
+        current.options = self._options
         if isinstance(worker, StoreMixin):
             worker.attach_store(self._options, self._guard)
         introduction = identity.introduction(

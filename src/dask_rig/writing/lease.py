@@ -33,6 +33,14 @@ def _pid_space() -> str:
     return ""
 
 
+def _start_of(pid: int) -> int | None:
+    """In seconds since the host booted, to tell a process from a later one with its id."""
+    with contextlib.suppress(psutil.Error):
+        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            return round(process.create_time() - psutil.boot_time())
+    return None
+
+
 class Lease:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -41,6 +49,7 @@ class Lease:
             "host": socket.gethostname(),
             "pid_space": _pid_space(),
             "pid": os.getpid(),
+            "started": _start_of(os.getpid()),
         }
         self._is_over = threading.Event()
         self._taken_by: dict[str, Any] | None = None
@@ -79,22 +88,21 @@ class Lease:
 
     def _live_holder(self) -> dict[str, Any] | None:
         first, deadline = self._other_holder(), time.monotonic() + _SILENCE_SECONDS
+        if first and self._is_a_neighbour(first):
+            started = _start_of(first["pid"])
+            return first if started is not None and abs(started - first["started"]) <= 1 else None
         holder = first
-        while holder and holder == first and not self._has_ended(holder):
+        while holder and holder == first:
             if time.monotonic() > deadline:
                 return None
             time.sleep(_SETTLE_SECONDS)
             holder = self._other_holder()
-        return holder if holder != first else None
+        return holder
 
-    def _has_ended(self, holder: dict[str, Any]) -> bool:
-        """Which can be known at once on its own host."""
-        if any(holder[name] != self._own[name] for name in ("host", "pid_space")):
-            return False
-        try:
-            return bool(psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE)
-        except psutil.Error as error:
-            return isinstance(error, psutil.NoSuchProcess)
+    def _is_a_neighbour(self, holder: dict[str, Any]) -> bool:
+        """Another process of this host, which shows at once whether it is alive."""
+        is_here = all(holder[name] == self._own[name] for name in ("host", "pid_space"))
+        return is_here and holder["pid"] != self._own["pid"]
 
     def _write(self, count: int) -> None:
         self._folder.write(_NAME, json.dumps({**self._own, "count": count}).encode())

@@ -332,6 +332,12 @@ def test_one_writer_at_a_time(monkeypatch):
     monkeypatch.setattr(lease, "_SILENCE_SECONDS", 0.3)
     assert write(bag, "out").resumed == 2
 
+    # On this host a silent writer, such as one stopped with Ctrl-Z, is known to be alive.
+    with open("out/_dask_rig/writer.json", "w") as file:
+        json.dump({**holder, "pid": os.getppid(), "started": lease._start_of(os.getppid())}, file)
+    with pytest.raises(WriteError, match="is writing"):
+        write(bag, "out")
+
 
 @pytest.mark.parametrize(
     ("arguments", "said"),

@@ -245,7 +245,7 @@ def test_an_old_job_script_starts_workers_and_config_shows_them(commands, schedu
     assert on_each(scheduler, mask) == masks
     assert on(scheduler, "job-0", os.getenv, "UCX_NET_DEVICES") == "lo"
     assert {store for store, *_ in scheduler.run(tiers).values()} == {"ProxifyHostFile"}
-    options = scheduler.run(lambda dask_worker: dask_worker._rig_options).popitem()[1]
+    options = scheduler.run(lambda: sys.modules["dask_rig.worker.current"].options).popitem()[1]
     assert options.shared_filesystem and options.dashboard_prefix == "/gpu"
     assert not options.dashboard
 

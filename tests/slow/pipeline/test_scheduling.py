@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import ctypes
+import os
 import re
 import threading
 import time
@@ -474,6 +476,22 @@ def test_a_hung_call_is_shown_with_its_stack(site, monkeypatch):
     assert (step["rows_per_second"], step["busy"]) == (0, 0)
     assert "in stall_at_the_end" in step["slow_calls"][0]["stack"]
     job.cancel()
+
+
+def test_a_slow_call_in_a_process_of_its_own_is_shown_and_left_alone(site, monkeypatch, tmp_path):
+    def nap(batch):
+        (tmp_path / f"call {batch}").touch()
+        if len(os.listdir(tmp_path)) == 3:
+            while not (tmp_path / "go").exists():
+                assert ctypes.CDLL(None).usleep(100_000) == 0, "a signal woke it"
+        return batch
+
+    monkeypatch.setattr("dask_rig.pipeline.scheduling.slow_calls._SECONDS", 1)
+    with pytest.warns(RuntimeWarning, match=r"(?s)in one call.*in nap") as warned:
+        job = site.client.compute(map_batches(db.range(4, 4), nap, timeout=120))
+        wait_until(lambda: len(warned), 60)
+    (tmp_path / "go").touch()
+    assert job.result(60) == [0, 1, 2, 3]
 
 
 def test_a_slow_writer_is_named(site):

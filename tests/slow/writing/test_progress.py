@@ -33,7 +33,7 @@ SUMMARY = "4 rows in 4 of 4 partitions"
 def test_in_a_terminal(tmp_path):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 300))
-    env = {**os.environ, "TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
+    env = {**os.environ, "TERM": "xterm", "COLUMNS": "300", "PYTHONIOENCODING": "utf-8"}
     settings = {"stdin": theirs, "stdout": subprocess.PIPE, "stderr": theirs, "cwd": tmp_path}
     drawn = bytearray()
 

@@ -14,6 +14,7 @@ from dask_cuda.device_host_file import StoreViews
 from dask_rig import Options, here
 from dask_rig.errors import printable
 from dask_rig.store import Store
+from dask_rig.worker import current
 
 _MEMORY_SETTINGS = ("limit", "pause_fraction", "spill_fraction", "target_fraction")
 _SIZES = ("memory_limit", "device-memory-limit", "initial_pool_size", "maximum_pool_size")
@@ -23,7 +24,7 @@ _SHORTEST_TOKEN = 6
 
 def get_worker_config(dask_worker: Worker) -> dict[str, Any]:
     config: dict[str, Any] = {}
-    if options := getattr(dask_worker, "_rig_options", None):
+    if options := current.options:
         config.update(_as_plugins(options))
     secrets = [str(value) for value in ((options and options.env) or {}).values()]
     for plugin in dask_worker.plugins.values():

@@ -47,7 +47,7 @@ class SlowCalls:
         number = partition_of(task)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                arguments = worker.address, _pickled_call, stage.placement.use, number
+                arguments = worker.address, _pickled_call, stage.placement.use, number, limit
                 call = pickle.loads(await upstream.run_in_worker(self._scheduler, *arguments))
         except TimeoutError:
             on_it = [each for each in stage.running if each.processing_on is worker]
@@ -56,7 +56,7 @@ class SlowCalls:
             call = (waited, "", stack) if task is first else None
         except OSError:
             return
-        if call is None or call[0] < limit or task not in stage.running:
+        if call is None or task not in stage.running:
             return  # It waits behind another, or has many batches.
         seconds, rows, stack = call
         where = f"partition {number}{f', {rows},' if rows else ''} on {worker.name}"
@@ -70,5 +70,5 @@ class SlowCalls:
         warn(self._scheduler, "slow-call", text)
 
 
-def _pickled_call(use: str, number: int) -> bytes:
-    return pickle.dumps(describe_call(use, number))
+def _pickled_call(use: str, number: int, least: float) -> bytes:
+    return pickle.dumps(describe_call(use, number, least))
