@@ -43,8 +43,6 @@ class _Guard:
         """Lightning splits by making a copy of the loader with a DistributedSampler."""
         from torch.utils.data import DataLoader, DistributedSampler
 
-        from dask_rig.gang.loader import PassThroughDataset
-
         usual = DataLoader.__init__
 
         @functools.wraps(usual)
@@ -53,22 +51,20 @@ class _Guard:
             outer = loader.sampler, loader.batch_sampler
             samplers = *outer, *(getattr(each, "sampler", None) for each in outer)
             splits = any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in samplers)
-            if splits and not isinstance(loader.dataset, PassThroughDataset):
+            if splits and not _is_our_own(loader.dataset):
                 self._check("a DistributedSampler", loader.dataset)
 
         DataLoader.__init__ = checked
 
     def watch_accelerate(self) -> None:
         """Hugging Face's Trainer splits through it."""
-        from dask_rig.gang.loader import PassThroughDataset
-
         accelerator = sys.modules["accelerate"].Accelerator
         usual = accelerator.prepare_data_loader
 
         @functools.wraps(usual)
         def checked(own: Any, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
             if own.num_processes > 1:
-                if isinstance(data_loader.dataset, PassThroughDataset):
+                if _is_our_own(data_loader.dataset):
                     raise GangError(split_again("Accelerate"))
                 self._check("Accelerate", data_loader.dataset)
             return usual(own, data_loader, *args, **kwargs)
@@ -89,6 +85,13 @@ class _Guard:
 
 
 guard = _Guard()
+
+
+def _is_our_own(dataset: Any) -> bool:
+    # Not when torch is imported, since that may be the loader's module importing it.
+    from dask_rig.gang.loader import PassThroughDataset
+
+    return isinstance(dataset, PassThroughDataset)
 
 
 def _fingerprint(dataset: Any) -> str:
