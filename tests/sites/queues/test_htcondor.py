@@ -38,7 +38,9 @@ def copy_of_python(folder):
     packages = folder / "lib" / library.name / "site-packages"
     for own in ("src/dask_rig", "tests/support"):
         shutil.copytree(ROOT / own, packages / Path(own).name)
-    for needed in map(metadata.distribution, set(needed_by("dask-rig", "jobqueue"))):
+    # The tests' tasks ask the driver through cuda-bindings.
+    names = {*needed_by("dask-rig", "jobqueue"), "cuda-bindings", *needed_by("cuda-bindings")}
+    for needed in map(metadata.distribution, names):
         for file in needed.files:
             if not {"..", "tests"} & set(file.parts) and file.locate().exists():
                 (packages / file).parent.mkdir(parents=True, exist_ok=True)
