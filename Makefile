@@ -17,10 +17,15 @@ ON_OLDEST := tests/quick/upstream $(addprefix tests/slow/,deploy/test_cluster.py
 	launch/test_draining.py launch/test_restarts.py worker/test_spilling_workers.py \
 	worker/test_host_speed.py transfer/test_same_host.py pipeline/test_scheduling.py gang/test_gang.py)
 
+# These kill or freeze processes and wait for the outcome, which `make test` has no time for.
+FAULT_TESTS := $(addprefix tests/slow/,test_chaos.py launch/test_draining.py \
+	launch/test_restarts.py process/test_ownership.py writing/test_kills.py \
+	writing/test_on_a_cluster.py script/test_children.py)
+
 BENCHMARKS := startup spilling training training_feed programs moving pipeline resuming watching \
 	filling scaling
 
-.PHONY: demo test test-quick test-cuda test-docs test-frameworks test-sites test-oldest \
+.PHONY: demo test test-faults test-quick test-cuda test-docs test-frameworks test-sites test-oldest \
 	test-old-torch test-benchmarks lint docs bench soak hardware-pack hardware-check \
 	hardware-rehearsal
 
@@ -28,7 +33,10 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS) $(addprefix --ignore=,$(FAULT_TESTS))
+
+test-faults: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS) $(FAULT_TESTS)
 
 test-quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 $(TEST_FLAGS) tests/quick
