@@ -77,7 +77,7 @@ class FrameFormat(BatchFormat):
 
     def describe(self, row: Any) -> tuple[Any, Any]:
         row = as_pandas(row)
-        values = {name: column.iloc[0] for name, column in _columns_of(row)}
+        values = {name: None if c.hasnans else c.iloc[0] for name, c in _columns_of(row)}
         return row.index[0], values if row.ndim == 2 else values[row.name]
 
     def conform(self, result: Any, rows: Any) -> _Result:
