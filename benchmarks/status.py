@@ -65,7 +65,7 @@ def measure(cluster, client):
         "its request": lambda: client.sync(client.scheduler.rig_status),
         "an update of the page": lambda: opener.open(f"{site}rig/live", timeout=60).read(),
         "/metrics": lambda: opener.open(f"{site}metrics", timeout=60).read(),
-        "a sample for the plots": cluster.scheduler.periodic_callbacks["dask-rig-history"].callback,
+        "a sample for the plots": cluster.scheduler.periodic_callbacks["dask-rig-page"].callback,
     }
     return {name: median_ms(action) for name, action in actions.items()}
 
