@@ -1,6 +1,8 @@
 """The errors and warnings that dask-rig reports to its users."""
 
 import logging
+import os
+import sys
 from collections.abc import Iterable
 
 
@@ -94,6 +96,24 @@ def missing_extra(feature: str, package: str, extra: str) -> ImportError:
     return ImportError(
         f"{feature} needs {package}; install that, or dask-rig with its [{extra}] extra"
     )
+
+
+def name_the_host(error: BaseException | None) -> bool:
+    """Amends each ModuleNotFoundError among an error and its causes. Returns whether it did."""
+    import socket
+
+    seen, is_amended = set(), False
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, ModuleNotFoundError) and " on the host " not in str(error):
+            host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+            error.msg = (
+                f"{error} on the host {host}, whose Python is {sys.executable}; install it there, or, "
+                "if it is your own, keep it in the script's project and out of .gitignore"
+            )
+            error.args, is_amended = (error.msg,), True
+        error = error.__cause__ or error.__context__
+    return is_amended
 
 
 def needs_linux(what: str) -> str:

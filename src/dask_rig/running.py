@@ -85,12 +85,15 @@ def cluster_in_allocation(
 def run_as_client(cluster: "ClusterBase", script: str, arguments: tuple[str, ...]) -> int:
     import dask.config
 
+    from dask_rig.deploy.scheduler_cluster import SchedulerCluster
     from dask_rig.network.keys import KeyFiles
 
     environ = {**os.environ, "DASK_SCHEDULER_ADDRESS": cluster.scheduler_address}
     environ[INSIDE_VARIABLE] = "1"
     if not dask.config.get("distributed.client.preload-argv"):
         preloads = [*dask.config.get("distributed.client.preload"), "dask_rig.script.preload"]
+        if isinstance(cluster, SchedulerCluster):  # Its workers may be on other hosts.
+            preloads.append("dask_rig.project.preload")
         environ["DASK_DISTRIBUTED__CLIENT__PRELOAD"] = repr(preloads)
     keys = KeyFiles(cluster.security, None)
     try:

@@ -24,6 +24,7 @@ from dask_rig.launch.transport import prepare_transport
 from dask_rig.network import keys, secret_paths
 from dask_rig.options import Options
 from dask_rig.planning.records import counted
+from dask_rig.project import sharing
 
 logger = logging.getLogger("dask_rig")
 
@@ -74,6 +75,8 @@ class AllocationCluster(SchedulerCluster):
 
     async def after_start(self) -> None:
         extension.install(self.scheduler, _Rendezvous, self._admit)
+        assert self.scheduler_comm is not None
+        await sharing.share(self.scheduler_comm)
         self._write_rendezvous_file()
         address, security = self.scheduler.address, self.security
         comm = await connect(address, **security.get_connection_args("worker"))

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import cloudpickle
 
 from dask_rig._upstream import clients, patches
+from dask_rig.errors import name_the_host
 from dask_rig.script import pickling, versions
 from dask_rig.script.pickling import around
 from dask_rig.script.received import Process
@@ -83,6 +84,9 @@ def _load_graph(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     token = versions.wants_copies.set(True)
     try:
         return usual(*args, **kwargs)
+    except ModuleNotFoundError as error:
+        name_the_host(error)
+        raise
     finally:
         versions.wants_copies.reset(token)
 

@@ -1,0 +1,1 @@
+"""The user's own modules: finding their source, and getting it to other hosts."""
