@@ -10,7 +10,9 @@ from distributed.utils import get_ip_interface
 
 from dask_rig import extension, monitor
 from dask_rig._upstream.gpu_metrics import servers_without_gpu_metrics
+from dask_rig._upstream.queuing import has_default_saturation
 from dask_rig._upstream.scheduler_records import HTTP_PREFIX_KEY
+from dask_rig.deploy.short_tasks import ShortTasks
 from dask_rig.errors import LaunchError
 from dask_rig.launch.draining_part import Draining
 from dask_rig.network.keys import protocol_of
@@ -45,6 +47,8 @@ def extend(scheduler: Scheduler) -> None:
     monitor.attach(scheduler)
     extension.install(scheduler, Draining)
     extension.install(scheduler, ScriptNames)
+    if has_default_saturation(scheduler):
+        extension.install(scheduler, ShortTasks)
 
 
 def scheduler_options(options: Options, security: Security, dashboard: Any) -> dict[str, Any]:
