@@ -4,8 +4,9 @@ import os
 import pickle
 import signal
 import socket
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from dask_rig.process import shutdown
@@ -38,7 +39,30 @@ def ask_keeper_to_fork(descriptors: Sequence[int]) -> None:
     socket.send_fds(_keeper[0], [FORK], descriptors)
 
 
-def show_signals_to_keeper() -> None:
+def on_sigterm(action: Callable[[], object]) -> None:
+    """Its keeper hears of the signal too. Forked children get the default action back."""
+    handler = lambda *_: action()  # noqa: E731
+    signal.signal(signal.SIGTERM, handler)
+    _show_signals_to_keeper()
+
+    def restore_default() -> None:
+        if signal.getsignal(signal.SIGTERM) is handler:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    # Blocked across the fork, or a child terminated at once would miss its signal.
+    saved = threading.local()
+
+    def block() -> None:
+        saved.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, saved.mask)
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore_default)
+
+
+def _show_signals_to_keeper() -> None:
     """Python's own handler writes each one's number there at once, with no need of the GIL."""
     requests = _keeper[0]
     requests.setblocking(False)

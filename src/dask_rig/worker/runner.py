@@ -11,7 +11,6 @@ import contextlib
 import logging
 import os
 import pickle
-import signal
 import threading
 import time
 import traceback
@@ -29,7 +28,7 @@ from dask_rig._upstream import patches
 from dask_rig.background import Background
 from dask_rig.errors import OptionError
 from dask_rig.machine.nvidia import mps_is_running
-from dask_rig.process import child, shutdown
+from dask_rig.process import child, shutdown, stacks
 from dask_rig.process.channel import Channel
 from dask_rig.process.messages import ExitCutOff, Terminated
 from dask_rig.process.shared_page import SharedPage
@@ -118,7 +117,8 @@ class _WorkerRunner:
             self._launcher.send(_describe_failure(error))
             await self._launcher.flush()
             return 1
-        _on_sigterm(self._loop, self._launcher)
+        child.on_sigterm(lambda: self._loop.call_soon_threadsafe(self._launcher.send, Terminated()))
+        stacks.dump_to_file_on_signal(os.path.join(worker.local_directory, stacks.WORKER_FILE))
         self._launcher.send(Running(os.getpid(), worker.address, worker.local_directory))
         self._background.start(self._follow_launcher())
         await worker.finished()
@@ -232,29 +232,6 @@ async def _start(worker: Worker) -> None:
 def _masks_by_index() -> bool:
     """Whether the planner chose indices, and this worker has not had to give them up."""
     return os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", "").isdigit()
-
-
-def _on_sigterm(loop: asyncio.AbstractEventLoop, launcher: Channel) -> None:
-    """Ask the launcher to drain us. Forked children get the default action back."""
-    handler = lambda *_: loop.call_soon_threadsafe(launcher.send, Terminated())  # noqa: E731
-    signal.signal(signal.SIGTERM, handler)
-    child.show_signals_to_keeper()
-
-    def restore_default() -> None:
-        if signal.getsignal(signal.SIGTERM) is handler:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        unblock()
-
-    # Blocked across the fork, or a child terminated at once would miss its signal.
-    saved = threading.local()
-
-    def block() -> None:
-        saved.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-
-    def unblock() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, saved.mask)
-
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore_default)
 
 
 def _check_preload_arguments(worker: Worker, argv: Any) -> None:
