@@ -6,18 +6,20 @@ a check of versions: with `ensure_installed`, or by putting a `Requirement` in a
 
 import pickle
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypedDict, TypeVar
 
 import dask.config
 from dask.utils import parse_timedelta
 from distributed import Scheduler, SchedulerPlugin, Status
+from distributed.scheduler import TaskState
 from tornado.ioloop import PeriodicCallback
 
 from dask_rig import __version__
 from dask_rig._upstream import patches
 from dask_rig._upstream.distributed import SchedulerRpc, schedulers_on_this_loop
+from dask_rig.demand import Demand
 from dask_rig.errors import RigError
 
 #: Of the extension among the scheduler's plugins, and of its `Installed` in the metadata.
@@ -52,6 +54,14 @@ class Part(SchedulerPlugin):
     def workers_wanted(self, seconds: float) -> int:
         """The least that an adaptive cluster should have, to do the work within that time."""
         return 0
+
+    def demands(self, seconds: float) -> Iterable[Demand]:
+        """The same by kind of worker, for a cluster that has several pools."""
+        return ()
+
+    def answers_for(self, task: TaskState) -> bool:
+        """Whether `demands` covers this task, which then is not counted as others are."""
+        return False
 
 
 class Installed(TypedDict):
@@ -126,6 +136,10 @@ def install(scheduler: Scheduler, part: type[P], *arguments: Any) -> P:
 def find(scheduler: Scheduler, part: type[P]) -> P | None:
     present = scheduler.plugins.get(part.name)
     return present if isinstance(present, part) else None
+
+
+def parts_of(scheduler: Scheduler) -> list[Part]:
+    return [plugin for plugin in scheduler.plugins.values() if isinstance(plugin, Part)]
 
 
 async def installed(scheduler: SchedulerRpc) -> Installed | None:

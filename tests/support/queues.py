@@ -1,6 +1,10 @@
 """Clusters for queues that are not there."""
 
 import asyncio
+import os
+from unittest import mock
+
+from dask_rig.jobqueue.cluster import JOB_TAG_VARIABLE
 
 USUAL = {"cores": 8, "memory": "8GiB", "security": False, "host": "127.0.0.1"}
 
@@ -14,7 +18,8 @@ def described(cls, **options):
         await cluster.close()
         return cluster
 
-    return asyncio.run(make())
+    with mock.patch.dict(os.environ, {JOB_TAG_VARIABLE: "dask-rig-test"}):
+        return asyncio.run(make())
 
 
 def lines_of(cls, **options):

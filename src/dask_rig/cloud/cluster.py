@@ -38,6 +38,7 @@ from dask_rig.options import Options, values
 from dask_rig.options.command_line import pack
 from dask_rig.planning import plan
 from dask_rig.scaling.policy import GroupSize
+from dask_rig.scaling.pools import Pool
 
 if TYPE_CHECKING:
     from dask_rig.options import keywords
@@ -154,12 +155,12 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
             with contextlib.suppress(OSError):
                 await self._scheduler_view.ask("rig_keep_alive")
 
-    async def _wait_for_first_groups(self) -> None:
+    async def _wait_for_first_groups(self, pool: Pool) -> None:
         """Until each has joined or been refused, and one at least has joined."""
-        fleet, join_timeout = self._fleet, self._join_timeout
+        fleet, join_timeout = pool.fleet, self._join_timeout
         deadline, had_one = time.monotonic() + join_timeout, False
         while not fleet.is_complete:
-            self._raise_if_failed(fleet.wanted)
+            fleet.raise_if_failed()
             joined = [g.ready_at is not None for g in fleet.groups.values() if not g.is_leaving]
             if any(joined) and not had_one:
                 # Only now may it be known how many are wanted.

@@ -18,7 +18,7 @@ from dask_rig.options.flags import from_flags
 from dask_rig.options.resolve import canonical
 
 _FOR_WORKERS = names_for(Use.JOBQUEUE)
-_FOR_CLUSTER = {
+FOR_CLUSTER = {
     *("name", "loop", "asynchronous", "silence_logs", "config_name", "shared_temp_directory"),
     *("host", "dashboard_address", "scheduler_options"),
 }
@@ -37,13 +37,13 @@ class Arguments:
         for name, value in given.items():
             if name in _IN_DIRECTIVES and not str(value).isprintable():
                 raise OptionError(f"bad {name} {value!r}: it must be one line of plain text")
-            if name in _FOR_CLUSTER:
+            if name in FOR_CLUSTER:
                 self.for_cluster[name] = value
             elif name in of_job and name not in _FOR_WORKERS:
                 self.for_job[name] = value
             else:
                 self.for_workers[name] = value
-        refuse_near_misses(self.for_workers, of_job | _FOR_CLUSTER)
+        refuse_near_misses(self.for_workers, of_job | FOR_CLUSTER)
         self._section = self.for_cluster.get("config_name") or job_cls.default_config_name()
         if dask.config.get(f"jobqueue.{self._section}", None) is None:
             raise OptionError(f"Dask's config has no jobqueue.{self._section}; check config_name")

@@ -1,35 +1,35 @@
 """What the cluster classes of all the queues share."""
 
+import asyncio
 import os
-import re
-from collections.abc import Callable, Iterator, Mapping
+import secrets
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from dask_jobqueue.core import Job
-from distributed import Scheduler, Security
+from distributed import Scheduler
 
-from dask_rig._upstream import jobqueue as upstream
 from dask_rig.deploy import scheduler
 from dask_rig.deploy.grouped import GroupCluster, take_timing
-from dask_rig.deploy.job_paths import NAMING_FILES
-from dask_rig.deploy.preparation import warn
+from dask_rig.deploy.pool_keywords import Pools, keywords_by_pool, naming_pool, take_limits
 from dask_rig.deploy.remote import remote_options
 from dask_rig.errors import OptionError
-from dask_rig.jobqueue.arguments import Arguments
+from dask_rig.jobqueue.arguments import FOR_CLUSTER, Arguments
 from dask_rig.jobqueue.backend import Jobs
 from dask_rig.jobqueue.queues.base import QueueSystem
-from dask_rig.jobqueue.script import Script, warnings_for
-from dask_rig.jobqueue.sizing import agreed_gpus, agreed_nodes, size_job
+from dask_rig.jobqueue.template import NO_NAME, JobTemplate
 from dask_rig.network import keys
 from dask_rig.options import values
-from dask_rig.options.command_line import as_flags, pack
-from dask_rig.scaling.policy import GroupSize
+from dask_rig.scaling.pools import UNNAMED
 
 if TYPE_CHECKING:
     from dask_rig.options import keywords
 
 _FOR_BASE_CLASS = ("name", "loop", "asynchronous", "silence_logs")
-_NO_ADDRESS, _NO_NAME = "tcp://scheduler:8786", "dummy-name"
+_NOT_FOR_POOLS = {*FOR_CLUSTER, "job_cls", "scheduler_cls"} - {"config_name"}
+#: Set for a driver whose jobs must be found even if it is killed.
+JOB_TAG_VARIABLE = "_DASK_RIG_JOB_TAG"
+_NO_ADDRESS = "tcp://scheduler:8786"
 
 
 class QueueCluster(GroupCluster):
@@ -45,6 +45,9 @@ class QueueCluster(GroupCluster):
         n_workers: int = 0,
         job_cls: type[Job] | None = None,
         *,
+        pools: Pools | None = None,
+        min_jobs: int | None = None,
+        max_jobs: int | None = None,
         gpus_per_job: int | None = None,
         gpu_type: str | None = None,
         nodes_per_job: int | None = None,
@@ -60,76 +63,40 @@ class QueueCluster(GroupCluster):
         given.update(
             shared_temp_directory=shared_temp_directory, scheduler_options=scheduler_options
         )
-        # Its own, since one may remember what it learns of the site.
-        system = self.queue_system = type(self.queue_system)()
-        job_cls = job_cls or self.job_cls
-        target, timing = self.parse_target("", {"n_workers": n_workers}), take_timing(given)
-        interval = values.checked("poll_interval", values.duration, poll_interval)
-        if interval == 0:
-            raise OptionError("poll_interval=0 would flood the queue; give a time, such as '60s'")
+        for_pools = {
+            "n_workers": n_workers,
+            "min_jobs": min_jobs,
+            "max_jobs": max_jobs,
+            "gpus_per_job": gpus_per_job,
+            "gpu_type": gpu_type,
+            "poll_interval": poll_interval,
+            "nodes_per_job": nodes_per_job,
+            "node_launcher": node_launcher,
+            "drain_signal": drain_signal,
+            **given,
+        }
+        take_timing(given)
+        take_limits(given, self.group_unit)
+        job_cls = self.job_cls = job_cls or self.job_cls
         arguments = Arguments(job_cls, given)
-        arguments.check_size()
-        arguments.for_job.update(system.changes_to(arguments.setting))
-        plain = arguments.plain_job(job_cls)
-        nodes = agreed_nodes(nodes_per_job, system.nodes_in(plain))
-        system.ask_for_nodes(plain, nodes)
-        in_directives = system.gpus_in(plain)
-        gpus = agreed_gpus(gpus_per_job, gpu_type, in_directives)
-        options, written = remote_options(
-            arguments.worker_options(bool(gpus.number)), arguments.worker_defaults()
-        )
-        per_node, sizes = size_job(
-            options, gpus.number or 0, plain.worker_cores, plain.worker_memory
-        )
-        shape = GroupSize(*(amount * nodes for amount in per_node))
-        if re.search(r"\$\(\w", str(written.get("local_directory"))):
-            warn(
-                "no command in local_directory is run; export its result in job_script_prologue, "
-                "and name that variable"
-            )
-
+        options, _ = remote_options(arguments.worker_options(True), arguments.worker_defaults())
+        #: How the tag of each of its jobs begins, by which they can be found in the queue.
+        self.job_tag = os.environ.get(JOB_TAG_VARIABLE) or f"dask-rig-{secrets.token_hex(6)}"
+        self._templates: dict[str, JobTemplate] = {}
+        self._backends: list[Jobs] = []
         self.shared_temp_directory = arguments.setting("shared_temp_directory")
         shared = keys.shared_folder(self.shared_temp_directory)
         self.handover_folder = str(shared)
-        self.may_have_gpus = bool(gpus.number)
         self._keys = keys.KeyFiles(
             keys.security_across_hosts(options),
             shared,
             "give a shared_temp_directory that the nodes can read",
         )
         try:
-            security = self._keys.security
-            tls_files = _tls_files(security, keys.protocol_of(options, security))
-            for_launcher = {**written, **sizes, **tls_files}
-            files = list(_files_among(for_launcher))
-            # Other users can read a job's command line, with `ps` or by asking the queue.
-            flags, private = as_flags(for_launcher)
-            if private:
-                files.append(self._keys.write("dask-rig-options", pack(private)))
-                flags += ["--options-file", files[-1]]
-            if sizes["gpus"] == "all" and options.CUDA_VISIBLE_DEVICES is None:
-                flags.append(f"--job-gpus={gpus.number}")
-            prologue_file = None
-            if (prologue := upstream.prologue_of(plain)) and system.passes_prologue(nodes):
-                prologue_file = self._keys.write("dask-rig-prologue", "\n".join([*prologue, ""]))
-                files.append(prologue_file)
-            self.job_cls = Script(
-                system=system,
-                program=arguments.program(),
-                flags=flags,
-                files=files,
-                prologue_file=prologue_file,
-                gpus=None if in_directives else gpus,
-                nodes=nodes,
-                node_launcher=values.checked("node_launcher", values.text, node_launcher),
-                warnings=warnings_for(system, plain, drain_signal),
-            ).job_class(job_cls)
-            self._job_arguments = {**arguments.for_job, "processes": per_node.workers}
-            # So that directives which cannot be written are refused before anything starts.
-            self._make_job()
-            self._jobs = Jobs(system, self._make_job, system.walltime_of(plain), nodes, interval)
-            self.set_up_fleet(self._jobs, timing, options, shape, target)
-            own = {"silence_logs": "error", **arguments.for_cluster}
+            for name, of_pool in keywords_by_pool(pools, for_pools, _NOT_FOR_POOLS).items():
+                with naming_pool(name):
+                    self._add_pool(name, job_cls, of_pool)
+            security, own = self._keys.security, {"silence_logs": "error", **arguments.for_cluster}
             settings = scheduler.settings_among(own, arguments.setting("scheduler_options"))
             settings = scheduler.reachable_settings(settings, options, security)
             self._dashboard_address = settings["dashboard_address"]
@@ -142,25 +109,65 @@ class QueueCluster(GroupCluster):
             self._keys.remove()
             raise
 
-    def _make_job(self, name: str = _NO_NAME) -> Job:
+    def _add_pool(self, name: str, job_cls: type[Job], given: dict[str, Any]) -> None:
+        target = self.parse_target("", {"n_workers": given.pop("n_workers")})
+        timing, limits = take_timing(given), take_limits(given, self.group_unit)
+        interval = values.checked("poll_interval", values.duration, given.pop("poll_interval"))
+        if interval == 0:
+            raise OptionError("poll_interval=0 would flood the queue; give a time, such as '60s'")
+        # Its own, since one may remember what it learns of the site.
+        system = type(self.queue_system)()
+        template = self._templates[name] = JobTemplate(
+            system, job_cls, given, self._keys, name, self.job_tag
+        )
+        # So that directives which cannot be written are refused before anything starts.
+        self._make_job(name)
+        jobs = Jobs(
+            system,
+            lambda group: self._make_job(name, group),
+            template.walltime,
+            template.nodes,
+            interval,
+        )
+        self._backends.append(jobs)
+        self.set_up_fleet(
+            jobs,
+            timing,
+            template.options,
+            template.shape,
+            target,
+            name=name,
+            limits=limits,
+            workers=template.workers,
+        )
+
+    def _make_job(self, pool: str = UNNAMED, name: str = NO_NAME) -> Job:
         try:
             address = self.scheduler.contact_address or self.scheduler.address
         except (AttributeError, ValueError):  # It has not started.
             address = _NO_ADDRESS
-        return self.job_cls(address, name=name, **self._job_arguments)
+        return self._templates[pool].make(address, name)
 
-    def job_script(self) -> str:
-        """What is submitted for each job, but for the job's name."""
-        return str(self._make_job().job_script())
+    def sample_jobs(self) -> dict[str, Job]:
+        """One for each pool, by its name, as it would be submitted."""
+        return {name: self._make_job(name) for name in self._templates}
+
+    def job_ids(self) -> list[str]:
+        """Of those that the queue has accepted, and that have not been cancelled."""
+        return [job.job_id for job in self.workers.values()]
+
+    def job_script(self, pool: str | None = None) -> str:
+        """What is submitted for each job of that pool, but for the job's name."""
+        return str(self._make_job(self._only(pool, "job_script").name).job_script())
 
     @property
     def job_header(self) -> str | None:
-        """The script's directives."""
-        return self._make_job().job_header  # type: ignore[no-any-return]
+        """The script's directives, for the first pool."""
+        return self._make_job(next(iter(self._templates))).job_header  # type: ignore[no-any-return]
 
     @property
     def job_name(self) -> str:
-        return str(self._make_job().job_name)
+        return str(self._make_job(next(iter(self._templates))).job_name)
 
     def scale(  # type: ignore[override]
         self,
@@ -168,24 +175,21 @@ class QueueCluster(GroupCluster):
         jobs: int | None = None,
         memory: int | str | None = None,
         cores: int | None = None,
+        *,
+        pool: str | None = None,
     ) -> Any:
-        """Have at least this much. Jobs that leave hand their results over first."""
-        return super().scale(n, jobs=jobs, memory=memory, cores=cores)
+        """Have at least this much, in that pool. Jobs that leave hand their results over first."""
+        return super().scale(n, jobs=jobs, memory=memory, cores=cores, pool=pool)
+
+    async def after_start(self) -> None:
+        # A pool may not be needed for hours, so its first job would show a slip too late.
+        for name, template in self._templates.items():
+            if name != UNNAMED:
+                with naming_pool(name):
+                    await template.system.check_queue(self._make_job(name))
+        await super().after_start()
 
     async def before_close(self) -> None:
         await super().before_close()
-        await self._jobs.close()
+        await asyncio.gather(*(jobs.close() for jobs in self._backends))
         self._keys.remove()
-
-
-def _tls_files(security: Security, protocol: str) -> dict[str, Any]:
-    files = security.get_tls_config_for_role("worker")
-    named = {"tls_ca_file": files["ca_file"], "tls_cert": files["cert"]}
-    named["tls_key"] = files["key"] or files["cert"]
-    return named if files["cert"] and protocol in ("tls", "wss") else {}
-
-
-def _files_among(options: Mapping[str, Any]) -> Iterator[str]:
-    for value in filter(None, map(options.get, NAMING_FILES)):
-        paths = [value] if isinstance(value, str | os.PathLike) else value
-        yield from (os.path.abspath(path) for path in paths if os.path.isfile(path))

@@ -13,7 +13,7 @@ from dask_rig.errors import LaunchError
 COMMAND_SECONDS = 120.0
 _NOT_PASSED_ON = re.compile(
     # A user's habitual filters would hide our jobs from us.
-    r"SQUEUE_|SCANCEL_"
+    r"SQUEUE_|SINFO_|SCANCEL_"
     # What describes the job that we may be running in would be inherited by those that we submit.
     r"|SLURM_(ARRAY|CPU_BIND|CPUS|DISTRIBUTION|GPUS|GTIDS|JOB|LOCALID|MEM|NNODES|NODE|NPROCS|NTASKS"
     r"|OVERCOMMIT|PROCID|PTY|SRUN|STEP|TASK|THREADS|TRES)|SLURMD_NODENAME$|SRUN_CPUS_PER_TASK$"

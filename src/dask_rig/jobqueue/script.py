@@ -41,17 +41,18 @@ class Script:
     nodes: int
     node_launcher: str | None
     warnings: Sequence[str]
+    #: How the tag of each job of the cluster begins.
+    tag: str
 
     def job_class(self, stock: type[Job]) -> type[Job]:
-        finish = self._finish
+        finish, prefix = self._finish, self.tag
 
         class RigJob(upstream.calling_through(commands.call_for_job), stock):  # type: ignore[misc]
             def __init__(self, scheduler: str, name: str, **arguments: Any) -> None:
                 super().__init__(scheduler, name=name, **arguments)
                 #: Finds the job in the queue, should its id never reach us.
-                self.tag = (
-                    f"dask-rig-{hashlib.sha256(f'{scheduler} {name}'.encode()).hexdigest()[:16]}"
-                )
+                digest = hashlib.sha256(f"{scheduler} {name}".encode()).hexdigest()
+                self.tag = f"{prefix}-{digest[:16]}"
                 finish(self, scheduler, name)
 
             @contextlib.contextmanager

@@ -9,9 +9,8 @@ from dask_rig.deploy.remote import hypothetical_machine, wants_gpus
 from dask_rig.errors import OptionError
 from dask_rig.jobqueue.queues.base import GpuRequest
 from dask_rig.options import Options, values
-from dask_rig.planning import plan
+from dask_rig.planning import Slot, plan
 from dask_rig.planning.records import counted
-from dask_rig.scaling.policy import GroupSize
 
 _ANY_MEMORY = 2**50
 
@@ -56,8 +55,8 @@ def agreed_nodes(nodes_per_job: Any, in_directives: int | None) -> int:
 
 def size_job(
     options: Options, gpus: int, cores: int, memory: int
-) -> tuple[GroupSize, Mapping[str, Any]]:
-    """What each node of a job brings, and the options that make its launcher agree."""
+) -> tuple[list[Slot], Mapping[str, Any]]:
+    """The workers on each node of a job, and the options that make its launcher agree."""
     if wants_gpus(options) and not gpus:
         raise OptionError("those options need GPUs, and the jobs ask for none; give gpus_per_job")
     if options.total_cores or options.total_memory:
@@ -86,4 +85,4 @@ def size_job(
             sizes.update(gpus_per_worker=len(on_gpus[0].gpus))
     elif not on_gpus and not options.workers and len(planned) > options.cpu_workers:
         sizes.update(n_workers=len(planned) - options.cpu_workers)
-    return GroupSize(len(planned), cores, memory), sizes
+    return list(planned), sizes

@@ -9,6 +9,8 @@ from dask_rig.scaling.poll_schedule import PollSchedule
 
 _TAIL_LINES, _TAIL_CHARACTERS = 25, 4000
 
+Cause = Literal["pre-empted", "out of time", "cancelled", "node failure"]
+
 
 class GroupStatus(NamedTuple):
     state: Literal["queued", "running", "ending", "ended"]
@@ -21,6 +23,8 @@ class GroupStatus(NamedTuple):
     starts_at: float | None = None
     #: Whether it is known to have ended in the queue, so that it has no output to look for.
     never_ran: bool = False
+    #: Why it has ended, or is about to, if that is no doing of its own.
+    cause: Cause | None = None
 
 
 class Backend(abc.ABC):

@@ -27,6 +27,8 @@ _STEP_SECONDS = 0.25
 _EXPLAIN_SECONDS = 30.0
 # A group that lasted this long was not failing from the start.
 _SETTLED_SECONDS = 60.0
+# For the running tasks of a group that `adapt` lets go, if no walltime comes sooner.
+_FINISH_SECONDS = 7 * 86400.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,21 +56,27 @@ class Fleet:
         timing: Timing,
         shape: GroupSize | None,
         keep_line: Callable[[str], None],
+        pool: str = "",
     ) -> None:
         self.target = ScalingTarget()
         #: Whether scaling down leaves alone the groups that hold a gang.
         self.keep_gangs = False
         #: The most that there may be, counting replacements and those that are leaving.
         self.cap = ScalingTarget()
-        #: Why groups are still in the queue, as activities.
-        self.waiting: list[dict[str, Any]] = []
+        #: The groups that scaling down takes only after all the others.
+        self.last_to_go: Container[str] = ()
+        #: The fleets of the cluster's other pools.
+        self.peers: list[Fleet] = []
         self.shape = shape
         self.groups: dict[str, Group] = {}
         #: Why the latest group that never became ready failed, until raised or outdated.
         self.failure: LaunchError | None = None
+        #: How many groups have failed to start, and why the last did, until one has succeeded.
+        self.failed_starts: tuple[int, LaunchError] | None = None
         self.lifecycle = Lifecycle(FleetState.RUNNING, FLEET_MOVES)
         self._backend, self._scheduler_view, self._timing = backend, scheduler_view, timing
-        self._keep_line = keep_line
+        self._keep_line, self._pool = keep_line, pool
+        self._finishing: set[str] = set()
         self._prefix = ""
         self._numbers = itertools.count()
         self._backoff = policy.Backoff()
@@ -79,7 +87,7 @@ class Fleet:
         self._statuses: dict[str, GroupStatus] = {}
         self._empty_since: dict[str, float] = {}
         self._changed_at = time.monotonic()
-        self._surveyed_at = self._shown_at = -math.inf
+        self._surveyed_at = -math.inf
         self._background = Background("scaling the cluster")
         # Never cancelled, which could lose track of what the provider runs.
         self._provider_calls = Background("starting or stopping a group")
@@ -98,11 +106,49 @@ class Fleet:
         staying = (group for group in self.groups.values() if not group.is_leaving)
         return sum(group.ready_at is not None for group in staying) >= self.wanted
 
-    async def open(self, prefix: str) -> None:
-        self._prefix = prefix
-        await self._scheduler_view.open()
+    @property
+    def staying(self) -> set[str]:
+        return {group.name for group in self.groups.values() if not group.is_leaving}
+
+    @property
+    def finishing(self) -> int:
+        """How many groups are no longer wanted, and wait for their running tasks."""
+        return len(self._finishing)
+
+    @property
+    def coming(self) -> int:
+        """How many groups are wanted and have yet to join, unless the last one failed to."""
+        if self.lifecycle.state not in (FleetState.STARTING, FleetState.RUNNING):
+            return 0
+        ready = {g.name for g in self.groups.values() if g.ready_at and not g.is_leaving}
+        return max(0, self.wanted - len(self._scheduler_view.members(ready)))
+
+    @property
+    def waiting(self) -> list[dict[str, Any]]:
+        """Why groups are still in the queue, as activities."""
+        queued = (g.name for g in self.groups.values() if g.running_at is None and not g.is_leaving)
+        seen = {
+            self._label(name): self._statuses[name] for name in queued if name in self._statuses
+        }
+        return waiting.activities(seen)
+
+    def _label(self, name: str) -> str:
+        return self._backend.label(name) + f" of the pool {self._pool}" * bool(self._pool)
+
+    def open(self, cluster: str) -> None:
+        self._prefix = f"{cluster}-{self._pool}" if self._pool else cluster
         self._background.start(self._keep_stepping())
         self._background.start(self._keep_surveying())
+
+    def raise_if_failed(self) -> None:
+        """For those who wait for workers. Each failure is raised once."""
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            raise failure
+        if self.is_closed:
+            raise LaunchError(
+                "no more workers will come: the cluster has closed or lost its scheduler"
+            )
 
     def reset_backoff(self) -> None:
         self.failure = None
@@ -111,8 +157,7 @@ class Fleet:
 
     async def count_busy(self) -> int:
         """The groups that are staying, and have tasks."""
-        staying = {group.name for group in self.groups.values() if not group.is_leaving}
-        return len(await self._scheduler_view.busy(staying))
+        return len(await self._scheduler_view.busy(self.staying))
 
     def remove(self, names: Container[str]) -> None:
         chosen = [g for g in self.groups.values() if g.name in names and not g.is_leaving]
@@ -162,7 +207,7 @@ class Fleet:
     async def _step(self) -> None:
         groups = self.groups.values()
         if any(group.ready_at is None and not group.is_leaving for group in groups):
-            for name, report in (await self._scheduler_view.take_reports()).items():
+            for name, report in (await self._scheduler_view.take_reports(self.groups)).items():
                 owner = launchers.group_of(name, self.groups)
                 if owner and not self.groups[owner].is_leaving:
                     self._take_report(self.groups[owner], name, report)
@@ -174,19 +219,24 @@ class Fleet:
                 self._report_loss(group, problem)
         if self._backend.nodes > 1:
             self._replace_incomplete(members)
-        await self._show_waiting()
 
         decision = policy.decide(groups, self.wanted, time.monotonic())
         if any(group.ready_at is not None for group in (*decision.surplus, *decision.expiring)):
             ranked = await self._scheduler_view.idlest_first(self.groups)
+            ranked.sort(key=lambda group: group.name in self.last_to_go)
             decision = policy.decide(groups, self.wanted, time.monotonic(), ranked, self.keep_gangs)
         if self.is_closed:
             return
         for group in decision.expiring:
-            text = f"{self._backend.label(group.name)} is near its walltime, and hands over"
+            text = f"{self._label(group.name)} is near its walltime, and hands over"
             self._report("group-expiring", text, logging.INFO)
             self._retire([group], task_timeout=group.drain_at - time.monotonic())
-        if decision.surplus:
+        if self.peers and self.keep_gangs:
+            # Their tasks may be another pool's kind of work, which is not worth starting again.
+            for group in decision.surplus:
+                self._finishing.add(group.name)
+                self._retire([group], min(_FINISH_SECONDS, group.last_drain_at - time.monotonic()))
+        elif decision.surplus:
             self._retire(decision.surplus)
         if self.lifecycle.state is FleetState.START_FAILED:
             return
@@ -205,7 +255,7 @@ class Fleet:
         for warning in report.get("warnings", ()):
             if warning not in self._warned:
                 self._warned.add(warning)
-                self._report("group-differs", f"{self._backend.label(group.name)}: {warning}")
+                self._report("group-differs", f"{self._label(group.name)}: {warning}")
         group.reports[launcher] = report
         if len(group.reports) < self._backend.nodes:
             return
@@ -216,6 +266,7 @@ class Fleet:
         self._smallest = min(has.workers, self._smallest)
         _, cores, memory = self.shape or (0, 0, 0)
         self.shape = GroupSize(int(self._smallest), cores or has.cores, memory or has.memory)
+        self.failed_starts = None
         self._backend.note_ready(group.name)
         if self._backend.walltime:
             self._set_end(group, now + self._backend.walltime - report["age"])
@@ -263,18 +314,9 @@ class Fleet:
             }
             if lost := [n for n, at in group.empty_nodes.items() if now - at > self._timing.lost]:
                 where = f"on {lost[0].rpartition('@')[2]} for {format_time(self._timing.lost)}"
-                text = f"{self._backend.label(group.name)} has had no worker {where}"
+                text = f"{self._label(group.name)} has had no worker {where}"
                 self._report("group-lost", text)
                 self._retire([group])
-
-    async def _show_waiting(self) -> None:
-        queued = (g.name for g in self.groups.values() if g.running_at is None and not g.is_leaving)
-        seen = {self._backend.label(n): self._statuses[n] for n in queued if n in self._statuses}
-        activities = waiting.activities(seen)
-        # Again after each survey, since a restart empties the scheduler's metadata.
-        if activities != self.waiting or (activities and self._shown_at < self._surveyed_at):
-            await self._scheduler_view.show_waiting(activities)
-            self.waiting, self._shown_at = activities, time.monotonic()
 
     async def _keep_surveying(self) -> None:
         while not self.is_closed:
@@ -349,13 +391,15 @@ class Fleet:
             self.lifecycle.on("failed")
 
         async def report_and_stop() -> None:
-            text = f"{self._backend.label(group.name)} {problem}"
+            text = f"{self._label(group.name)} {problem}"
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(_EXPLAIN_SECONDS):
                     output = "" if explained else await self._backend.explain(group.name)
                     text = f"{text}\n{output}".rstrip()
             if is_failure:
                 self.failure = LaunchError(text)
+                if self._smallest == math.inf:
+                    self.failed_starts = (self.failed_starts or [0])[0] + 1, self.failure
                 self.lifecycle.on("failed")  # Again, as the user may have scaled meanwhile.
             is_awaited = self.lifecycle.state in (FleetState.STARTING, FleetState.START_FAILED)
             level = logging.DEBUG if is_awaited else logging.WARNING
@@ -374,13 +418,13 @@ class Fleet:
         timeout = max(1.0, min(limit, task_timeout + self._timing.retire))
 
         async def hand_over_and_stop() -> None:
-            view, may_store = self._scheduler_view, self.wanted > 0
+            view, may_store = self._scheduler_view, any(f.wanted for f in (self, *self.peers))
             try:
                 problem = await view.hand_over(addresses, timeout, task_timeout, may_store)
             except Exception as error:  # They must be ended all the same.
                 problem = repr(error)
             if problem:
-                names = ", ".join(map(self._backend.label, members))
+                names = ", ".join(map(self._label, members))
                 text = f"results held only by {names} may be lost: {problem}"
                 self._report("drain-incomplete", text)
             await self._stop([group for group in groups if group.name in members])
@@ -398,6 +442,7 @@ class Fleet:
             for name in names:
                 for table in (self._starts, self._statuses, self._empty_since, self.groups):
                     table.pop(name, None)
+                self._finishing.discard(name)
 
         present = [self.groups[group.name] for group in groups if group.name in self.groups]
         names = [group.name for group in present if group.state is not GroupState.STOPPING]

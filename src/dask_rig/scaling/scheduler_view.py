@@ -9,12 +9,14 @@ from typing import Any
 from distributed.deploy.cluster import Cluster
 
 from dask_rig import extension
+from dask_rig.demand import POOLS_KEY, Demand, PoolStatus
 from dask_rig.launch.drain import hand_over
 from dask_rig.launch.losses import EVENT_TOPIC
 from dask_rig.launch.reports import REPORTS_KEY
-from dask_rig.scaling.launchers import WARNINGS_KEY, group_of_worker
+from dask_rig.scaling.launchers import WARNINGS_KEY, group_of, group_of_worker
 from dask_rig.scaling.policy import Group
 from dask_rig.scaling.waiting import ACTIVITY_KEYS
+from dask_rig.scaling.workload import Work, Workload
 from dask_rig.worker.messages import DRAINING_PART
 
 _ANSWER_SECONDS = 30.0
@@ -44,13 +46,16 @@ class SchedulerView:
                 found[group].append(address)
         return dict(found)
 
+    def identities(self, addresses: Sequence[str]) -> list[Mapping[str, Any]]:
+        return [self._cluster.scheduler_info["workers"][address] for address in addresses]
+
     def worker_names(self) -> set[str]:
         return {str(worker["name"]) for worker in self._cluster.scheduler_info["workers"].values()}
 
-    async def take_reports(self) -> dict[str, Mapping[str, Any]]:
-        """Those that are new, by launcher."""
+    async def take_reports(self, groups: Container[str]) -> dict[str, Mapping[str, Any]]:
+        """Those of these groups that are new, by launcher."""
         reports = await self.ask("get_metadata", keys=[REPORTS_KEY], default={})
-        fresh = {name: report for name, report in reports.items() if report}
+        fresh = {name: own for name, own in reports.items() if own and group_of(name, groups)}
         warnings = await self.ask("get_metadata", keys=[WARNINGS_KEY], default={}) if fresh else {}
         for name in fresh:
             fresh[name] = {**fresh[name], "warnings": warnings.get(name) or ()}
@@ -65,14 +70,21 @@ class SchedulerView:
         tasks = await self.ask("processing")
         return {name for name, own in self.members(names).items() if any(map(tasks.get, own))}
 
+    async def workload(self, seconds: float) -> tuple[list[Demand], set[str]]:
+        """What it would take to finish in that time, and the workers that should be last to go."""
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            await extension.ensure_installed(self._cluster.scheduler_comm, Workload)
+        work: Work = await self.ask("rig_workload", seconds=seconds)
+        return [Demand(*each) for each in work["demands"]], set(work["busy"])
+
     async def idlest_first(self, groups: Mapping[str, Group]) -> list[Group]:
         """Without those that Dask would not scale away, such as a gang's."""
-        group_of = {at: name for name, own in self.members(groups).items() for at in own}
-        ranked = [at for at in await self.ask("workers_to_close", target=0) if at in group_of]
-        held = {group_of[at] for at in group_of.keys() - set(ranked)}
+        owner = {at: name for name, own in self.members(groups).items() for at in own}
+        ranked = [at for at in await self.ask("workers_to_close", target=0) if at in owner]
+        held = {owner[at] for at in owner.keys() - set(ranked)}
         # A group ranks with its busiest worker.
-        busiest_first = dict.fromkeys(group_of[at] for at in reversed(ranked))
-        empty = groups.keys() - group_of.values()
+        busiest_first = dict.fromkeys(owner[at] for at in reversed(ranked))
+        empty = groups.keys() - owner.values()
         return [groups[name] for name in (*empty, *reversed(busiest_first)) if name not in held]
 
     async def hand_over(
@@ -85,8 +97,11 @@ class SchedulerView:
             addresses, scheduler, arguments, timeout, task_timeout, scheduler_may_store=may_store
         )
 
-    async def show_waiting(self, activities: Sequence[Mapping[str, Any]]) -> None:
-        await self.ask("set_metadata", keys=ACTIVITY_KEYS, value=list(activities))
+    async def show(
+        self, waiting: Sequence[Mapping[str, Any]], pools: Mapping[str, PoolStatus]
+    ) -> None:
+        await self.ask("set_metadata", keys=ACTIVITY_KEYS, value=list(waiting))
+        await self.ask("set_metadata", keys=[POOLS_KEY], value=dict(pools))
 
     async def log_event(self, event: Mapping[str, Any]) -> None:
         with contextlib.suppress(OSError):

@@ -34,7 +34,7 @@ def test_several_nodes_are_booked_and_used(cls, options, directives, launcher):
     assert set(directives) <= set(header)
     assert not {"-n 1", "-n 8", '-R "span[hosts=1]"'} & set(header)
     assert launcher in cluster.job_script()
-    assert cluster._fleet.shape == (6, 24, 24 * 2**30)
+    assert cluster._fleets[0].shape == (6, 24, 24 * 2**30)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_several_nodes_are_booked_and_used(cls, options, directives, launcher):
 )
 def test_nodes_in_directives_mean_the_same(cls, options):
     cluster = described(cls, **options)
-    assert cluster._fleet.shape.workers == 4
+    assert cluster._fleets[0].shape.workers == 4
     assert cluster.job_script() == described(cls, nodes_per_job=2, **options).job_script()
     with pytest.raises(OptionError, match="nodes_per_job=3, but the job's directives ask for 2"):
         described(cls, nodes_per_job=3, **options)

@@ -45,10 +45,7 @@ class SchedulerView:
     def __init__(self, provider):
         self.provider, self.events = provider, []
 
-    async def open(self):
-        pass
-
-    async def take_reports(self):
+    async def take_reports(self, groups):
         joined = () if self.provider.slow else self.provider.running
         return {name: {"workers": 1, "cores": 1, "memory": 1} for name in joined}
 
@@ -68,7 +65,7 @@ async def opened(provider, groups):
         provider, scheduler_view, Timing(join=99, retire=9), GroupSize(1, 1, 1), lambda _: None
     )
     fleet.target = ScalingTarget(groups=groups)
-    await fleet.open("c")
+    fleet.open("c")
     return fleet, scheduler_view
 
 

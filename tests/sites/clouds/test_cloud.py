@@ -247,7 +247,7 @@ def test_a_vm_that_cannot_be_had_does_not_end_the_start_but_one_that_fails_is_re
 
         gcp.boots = False
         # Only now, since a real boot on a busy host takes longer.
-        cluster._fleet._timing = dataclasses.replace(cluster._fleet._timing, join=1)
+        cluster._fleets[0]._timing = dataclasses.replace(cluster._fleets[0]._timing, join=1)
         cluster.scale(2)
         with pytest.raises(LaunchError, match=r"did not join within 1.*\nThe end of its console"):
             cluster.wait_for_workers(2, timeout=90)

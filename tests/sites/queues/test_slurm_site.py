@@ -67,7 +67,7 @@ def test_a_job_of_two_nodes_scales_drains_and_is_replaced_as_one(slurm):
         assert client.submit(list, held).result(SECONDS) == [0, 1, 2, 3]
 
         # With one node dead, the other hands over.
-        cluster._fleet._timing = dataclasses.replace(cluster._fleet._timing, lost=2)
+        cluster._fleets[0]._timing = dataclasses.replace(cluster._fleets[0]._timing, lost=2)
         kept = client.scatter("kept", workers=[f"{cluster.name}-1@n1-0"])
         os.kill(on(client, f"{cluster.name}-1@n2-0", launcher_pid), signal.SIGKILL)
         wait_until(lambda: len(events(client, "group-lost")) == 2, SECONDS)

@@ -1,6 +1,7 @@
 """Job scripts and refusals for every queue. test_slurm.py runs real jobs."""
 
 import asyncio
+import functools
 import inspect
 import os
 import shlex
@@ -273,7 +274,7 @@ def test_why_a_job_waits_and_until_when(stand_in):
     stand_in("bjobs", f"case $3 in *reason*) echo '1|{when}|No slots;';; *) echo 1 PEND;; esac")
     assert seen(LSFCluster) == {"1": GroupStatus("queued", "No slots", starts_at=start)}
     # Slurm says this of job 1 while its other partition is only full.
-    row = "PENDING|10:00|N/A|N/A|{}|PartitionTimeLimit"
+    row = "PENDING|N/A|10:00|N/A|N/A|{}|PartitionTimeLimit"
     stand_in("squeue", f"echo '1|{row.format('gpu,brief')}'; echo '2|{row.format('brief')}'")
     assert [own.state for own in seen(SLURMCluster).values()] == ["queued", "ended"]
 
@@ -447,7 +448,7 @@ def test_a_job_whose_submission_timed_out_is_kept_or_else_cancelled(
     (tmp_path / "listed").touch()
     monkeypatch.setattr("dask_rig.jobqueue.commands.COMMAND_SECONDS", 2.0)
     cluster = described(cls)
-    jobs = Jobs(cluster.queue_system, cluster._make_job, None, 1, None)
+    jobs = Jobs(cluster.queue_system, functools.partial(cluster._make_job, ""), None, 1, None)
 
     async def main():
         if is_late:

@@ -1,6 +1,7 @@
 """What differs between batch systems."""
 
 import abc
+import contextlib
 import re
 import shlex
 import time
@@ -11,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from dask_jobqueue.core import Job
 
 from dask_rig._upstream import jobqueue as upstream
-from dask_rig.errors import OptionError
+from dask_rig.errors import LaunchError, OptionError, nearest
 from dask_rig.jobqueue import shell
 from dask_rig.scaling.backend import GroupStatus
 
@@ -95,6 +96,24 @@ class QueueSystem(abc.ABC):
     @abc.abstractmethod
     async def logs_of(self, job: Job) -> list[Path]:
         """Where its output may be, errors first."""
+
+    def queues_in(self, job: Job) -> list[str]:
+        """Those that the directives name, where a name can be looked up in `queue_names`."""
+        return []
+
+    async def queue_names(self, job: Job) -> list[str]:
+        return []
+
+    async def check_queue(self, job: Job) -> None:
+        """Raises OptionError if the site has no such queue. One that will not say is believed."""
+        known: list[str] = []
+        if named := self.queues_in(job):
+            with contextlib.suppress(LaunchError):
+                known = list(dict.fromkeys(await self.queue_names(job)))
+        for name in (name for name in named if known and name not in known):
+            close = nearest(name, known, cutoff=0.7)
+            fix = f"did you mean {close!r}?" if close else f"give one of {', '.join(known[:30])}"
+            raise OptionError(f"this site has no queue {name!r}; {fix}")
 
     def cancel_command(self, job: Job) -> list[str]:
         return shlex.split(job.cancel_command)

@@ -90,6 +90,13 @@ class Lsf(QueueSystem):
         if not any(self.values_of(job, "-Jd")):
             self.add_directive(job, f"-Jd {job.tag}")
 
+    def queues_in(self, job: Job) -> list[str]:
+        return [name for value in self.values_of(job, "-q") for name in value.split()]
+
+    async def queue_names(self, job: Job) -> list[str]:
+        listing = (await commands.run(["bqueues", "-w"])).checked()
+        return list(commands.by_first_word(listing))[1:]
+
     async def own_jobs(self, job: Job) -> dict[str, str]:
         answer = await commands.run(["bjobs", "-noheader", "-o", "jobid job_description"])
         # In some versions, only these words tell an empty listing from a failure.

@@ -92,6 +92,14 @@ class Pbs(QueueSystem):
         found = re.findall(r"\bwalltime=([\d:.]+)", self._resources(job))
         return seconds_in(found[-1], (86400, 3600, 60, 1)) if found else None
 
+    def queues_in(self, job: Job) -> list[str]:
+        """Not those of another server."""
+        return [name for name in list(self.values_of(job, "-q"))[-1:] if "@" not in name]
+
+    async def queue_names(self, job: Job) -> list[str]:
+        listing = (await commands.run(["qstat", "-Q", "-f"])).checked()
+        return re.findall(r"^Queue: (\S+)", listing, re.MULTILINE)
+
     async def own_jobs(self, job: Job) -> dict[str, str]:
         ids = (await commands.run(["qselect", "-u", getpass.getuser()])).checked().split()
         return _by_id((await commands.run(["qstat", "-f", *ids])).output) if ids else {}

@@ -100,6 +100,14 @@ class Sge(QueueSystem):
         found = re.findall(r"\bh_rt=([\d:]+)", ",".join(self.values_of(job, "-l")))
         return seconds_in(found[-1], (3600, 60, 1)) if found else None
 
+    def queues_in(self, job: Job) -> list[str]:
+        """Not patterns, and without the host of queue@host."""
+        names = (n.partition("@")[0] for v in self.values_of(job, "-q") for n in v.split(","))
+        return [name for name in names if re.fullmatch(r"[\w.-]+", name)]
+
+    async def queue_names(self, job: Job) -> list[str]:
+        return (await commands.run(["qconf", "-sql"])).checked().split()
+
     async def own_jobs(self, job: Job) -> dict[str, str]:
         if not (ids := _rows((await commands.run(["qstat"])).checked())):
             return {}

@@ -12,14 +12,29 @@ from dask_jobqueue.core import Job
 from dask_rig.errors import OptionError
 from dask_rig.jobqueue import commands
 from dask_rig.jobqueue.queues.base import UNLISTED, GpuRequest, QueueSystem, is_skipped, seconds_in
-from dask_rig.scaling.backend import GroupStatus
+from dask_rig.scaling.backend import Cause, GroupStatus
 
 _QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD")
 _ENDED = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"),
     *("PREEMPTED", "REVOKED", "TIMEOUT"),
 )
-_TAKEN_AWAY = ("CANCELLED", "NODE_FAIL", "PREEMPTED")
+_CAUSES: dict[str, Cause] = {
+    "CANCELLED": "cancelled",
+    "NODE_FAIL": "node failure",
+    "PREEMPTED": "pre-empted",
+    "TIMEOUT": "out of time",
+}
+_FIELDS = (
+    "JobID",
+    "State",
+    "PreemptTime",
+    "TimeLeft",
+    "StartTime",
+    "EndTime",
+    "Partition",
+    "Reason",
+)
 # Slurm accepts a job that breaks these limits, and then keeps it waiting for ever.
 _NEVER_RUNS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|PerJob|Max\w+PerNode|MaxMemPerLimit|QOSMin"
@@ -129,13 +144,25 @@ class Slurm(QueueSystem):
     def cancel_command(self, job: Job) -> list[str]:
         return [*super().cancel_command(job), *self._cluster_flags(job)]
 
+    def queues_in(self, job: Job) -> list[str]:
+        return [
+            n
+            for last in list(self.values_of(job, "-p", "--partition"))[-1:]
+            for n in last.split(",")
+        ]
+
+    async def queue_names(self, job: Job) -> list[str]:
+        flags = ["--noheader", "--all", "--format=%R", *self._cluster_flags(job)]
+        listing = (await commands.run(["sinfo", *flags])).checked()
+        return [line.strip() for line in listing.splitlines() if not line.startswith("CLUSTER: ")]
+
     async def own_jobs(self, job: Job) -> dict[str, str]:
         flags = ["--noheader", "--all", f"--user={os.getuid()}", "--format=%i %o"]
         answer = await commands.run(["squeue", *flags, *self._cluster_flags(job)])
         return commands.by_first_word(answer.checked())
 
     async def survey(self, job: Job, ids: Sequence[str]) -> dict[str, GroupStatus]:
-        flags = ["--noheader", "--all", "--states=all", "--format=%i|%T|%L|%S|%e|%P|%r"]
+        flags = ["--noheader", "--all", "--states=all", f"--Format={':|,'.join(_FIELDS)}:"]
         # squeue fails for a lone id that it has forgotten, but not for a list.
         jobs = f"--jobs={','.join([*ids, ids[0]])}"
         answer = await commands.run(
@@ -143,7 +170,7 @@ class Slurm(QueueSystem):
             env={"SLURM_TIME_FORMAT": "%s"},
         )
         listing = answer.checked()
-        rows = [line.split("|", 6) for line in listing.splitlines() if line.count("|") >= 6]
+        rows = [line.split("|", 7) for line in listing.splitlines() if line.count("|") >= 7]
         return dict.fromkeys(ids, UNLISTED) | {id: _status(*rest) for id, *rest in rows}
 
     async def logs_of(self, job: Job) -> list[Path]:
@@ -174,7 +201,18 @@ def _sum_of(items: Sequence[str]) -> GpuRequest:
     return GpuRequest(number, (models.pop() or None) if len(models) == 1 else None)
 
 
-def _status(state: str, left: str, start: str, end: str, queues: str, reason: str) -> GroupStatus:
+def _status(state: str, preempted_at: str, *rest: str) -> GroupStatus:
+    """A job that leaves within its grace time has COMPLETED, as far as its state says."""
+    seen, (_, start, _, _, reason) = _progress(state, *rest), rest
+    cause = _CAUSES.get("TIMEOUT" if reason == "TimeLimit" else state)
+    # An earlier time is of an earlier run of a job that was requeued.
+    if preempted_at.isdigit() and start.isdigit() and int(preempted_at) >= int(start):
+        cause = "pre-empted"
+    is_taken = seen.state == "ended" and cause not in (None, "out of time")
+    return seen._replace(cause=cause, was_taken_away=is_taken)
+
+
+def _progress(state: str, left: str, start: str, end: str, queues: str, reason: str) -> GroupStatus:
     note = state if reason in ("None", state) else f"{state}: {reason}"
     if state in _QUEUED:
         # With several partitions the reason is only one's, and another may yet take the job.
@@ -183,7 +221,7 @@ def _status(state: str, left: str, start: str, end: str, queues: str, reason: st
         why = reason if reason != "None" else "" if state == "PENDING" else state
         return GroupStatus("queued", why, starts_at=int(start) if start.isdigit() else None)
     if state in _ENDED:
-        return GroupStatus("ended", note, was_taken_away=state in _TAKEN_AWAY)
+        return GroupStatus("ended", note)
     if state == "COMPLETING":
         return GroupStatus("ending", "" if reason == "None" else reason)
     seconds = seconds_in(left.replace("-", ":"), (86400, 3600, 60, 1))

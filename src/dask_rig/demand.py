@@ -1,0 +1,48 @@
+"""What a cluster and its scheduler tell each other of the workers that are wanted, or coming."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypedDict
+
+from distributed import Scheduler
+
+#: The scheduler's metadata under this key holds a `PoolStatus` for each pool, by name.
+POOLS_KEY = "dask-rig-pools"
+
+#: A task takes a thread. A step's call takes all of a GPU worker, as does a rank that shares its
+#: GPU. Any other rank takes a GPU, or a worker where no pool has GPUs. A byte is of results.
+Unit = Literal["task", "call", "rank", "sharing rank", "byte"]
+
+
+class Demand(NamedTuple):
+    """Work that a cluster with pools should find workers for."""
+
+    unit: Unit
+    #: How many would have to run at once, for the work to be done in time.
+    amount: float
+    #: What each needs of its worker. None asks for a worker that has no GPU.
+    resources: Mapping[str, float] | None = {}
+    #: Demands with the same name feed each other, so that none can go faster than the rest.
+    pipeline: str | None = None
+    #: How many there are, if that may be less than `amount`.
+    limit: int | None = None
+
+
+class PoolStatus(TypedDict):
+    #: Whether its workers are known to have GPUs.
+    has_gpus: bool
+    #: The jobs, VMs or hosts that are wanted and have yet to join. None count after a failed start.
+    coming: int
+
+
+def _pools_of(scheduler: Scheduler) -> list[PoolStatus]:
+    return list(scheduler.get_metadata([POOLS_KEY], {}).values())
+
+
+def has_gpu_pool(scheduler: Scheduler) -> bool:
+    """Whether the cluster can have GPU workers, although it may have none just now."""
+    return any(pool["has_gpus"] for pool in _pools_of(scheduler))
+
+
+def groups_coming(scheduler: Scheduler, *, with_gpus: bool = False) -> int:
+    """The jobs, VMs or hosts that are queued, starting or about to be asked for."""
+    return sum(pool["coming"] for pool in _pools_of(scheduler) if pool["has_gpus"] or not with_gpus)

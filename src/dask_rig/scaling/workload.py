@@ -1,0 +1,90 @@
+"""The part of the extension that tells a cluster with pools what kinds of work there are."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypedDict
+
+from distributed import Scheduler
+from distributed.scheduler import TaskState
+
+from dask_rig import extension
+from dask_rig._upstream.scheduler_records import staying
+from dask_rig.demand import Demand
+from dask_rig.pipeline.placement import has_gpu
+
+# Dask asks for more workers when results fill this much of their memory.
+_MEMORY_SHARE = 0.6
+# Of queued tasks, which have no restrictions.
+_SAMPLE = 100
+# Of the scheduler's time, at most, for looking at each waiting task.
+_TIME_SHARE = 0.02
+
+
+class Work(TypedDict):
+    #: Each a `Demand`.
+    demands: list[tuple[Any, ...]]
+    #: The workers that should be the last of their pools to go.
+    busy: list[str]
+
+
+class Workload(extension.Part):
+    name = "dask-rig-workload"
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__(scheduler)
+        self._of_tasks: list[Demand] = []
+        self._good_until = 0.0
+
+    def handlers(self) -> Mapping[str, Callable[..., Any]]:
+        return {"rig_workload": self._describe}
+
+    def _describe(self, seconds: float) -> Work:
+        if (began := time.monotonic()) >= self._good_until:
+            self._of_tasks = list(self._demands_of_tasks(seconds))
+            self._good_until = began + (time.monotonic() - began) / _TIME_SHARE
+        parts = extension.parts_of(self.scheduler)
+        demands = [*self._of_tasks, *(each for part in parts for each in part.demands(seconds))]
+        if held := sum(worker.nbytes for worker in self.scheduler.workers.values()):
+            demands.append(Demand("byte", held / _MEMORY_SHARE))
+        return {"demands": list(map(tuple, demands)), "busy": list(self._busy(seconds))}
+
+    def _demands_of_tasks(self, seconds: float) -> Iterator[Demand]:
+        """By Dask's own rule, but for each set of resources apart."""
+        scheduler, parts = self.scheduler, extension.parts_of(self.scheduler)
+        claims = [p.answers_for for p in parts if type(p).demands is not extension.Part.demands]
+        running = (task for worker in staying(scheduler) for task in worker.processing)
+        sample = list(itertools.islice(scheduler.queued, _SAMPLE))
+        counts: defaultdict[Any, defaultdict[Any, float]] = defaultdict(lambda: defaultdict(float))
+        for tasks, weight in [
+            (itertools.chain(running, scheduler.unrunnable), 1.0),
+            (sample, len(scheduler.queued) / max(1, len(sample))),
+        ]:
+            for task in tasks:
+                if not any(claim(task) for claim in claims):
+                    counts[tuple(self._needs(task).items())][task.prefix] += weight
+        for resources, by_prefix in counts.items():
+            work = sum(n * self._duration(prefix) for prefix, n in by_prefix.items())
+            number = round(sum(by_prefix.values()))
+            yield Demand("task", work / seconds, dict(resources), limit=number)
+
+    def _duration(self, prefix: Any) -> float:
+        if prefix.duration_average >= 0:
+            return float(prefix.duration_average)
+        return float(max(2 * prefix.max_exec_time, self.scheduler.UNKNOWN_TASK_DURATION))
+
+    def _needs(self, task: TaskState) -> Mapping[str, float]:
+        """A task that only GPU workers are allowed to run needs a GPU, though it asks for none."""
+        if task.resource_restrictions or not task.worker_restrictions:
+            return task.resource_restrictions or {}
+        named = (self.scheduler.aliases.get(each, each) for each in task.worker_restrictions)
+        workers = map(self.scheduler.workers.get, named)
+        return {"GPU": 1} if all(worker and has_gpu(worker) for worker in workers) else {}
+
+    def _busy(self, seconds: float) -> Iterator[str]:
+        """With an actor, or a long task. Not a GPU worker whose long task needs no GPU."""
+        for worker in staying(self.scheduler):
+            long = (task for task, age in worker.executing.items() if age > seconds)
+            if worker.actors or any(self._needs(task) or not has_gpu(worker) for task in long):
+                yield worker.address
