@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypedDict
 
 from distributed import Scheduler
+from distributed.scheduler import TaskGroup
 
 #: The scheduler's metadata under this key holds a `PoolStatus` for each pool, by name.
 POOLS_KEY = "dask-rig-pools"
+
+# For a task of which none has been timed, as Dask has it.
+_UNKNOWN_SECONDS = 0.5
 
 #: A task takes a thread. A step's call takes all of a GPU worker, as does a rank that shares its
 #: GPU. Any other rank takes a GPU, or a worker where no pool has GPUs. A byte is of results.
@@ -25,6 +29,16 @@ class Demand(NamedTuple):
     pipeline: str | None = None
     #: How many there are, if that may be less than `amount`.
     limit: int | None = None
+
+
+def seconds_each(group: TaskGroup) -> float:
+    """How long one of its tasks takes. Dask's own average mostly follows the latest task."""
+    prefix, done = group.prefix, sum(group.states[s] for s in ("memory", "released", "forgotten"))
+    if done and (spent := group.all_durations["compute"]):
+        return spent / done
+    if prefix.duration_average >= 0:
+        return prefix.duration_average
+    return max(_UNKNOWN_SECONDS, 2 * prefix.max_exec_time)
 
 
 class PoolStatus(TypedDict):

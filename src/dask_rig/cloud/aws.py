@@ -52,6 +52,7 @@ _RETRIES = {"mode": "adaptive", "total_max_attempts": 12}
 class Ec2Settings(Settings):
     config_sections = ("ec2",)
     by_role = ("instance_type",)
+    of_place = ("region", "vpc")
 
     region: str | None = None
     availability_zone: str | Sequence[str] | None = None

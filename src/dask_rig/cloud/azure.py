@@ -1,28 +1,23 @@
-"""Azure's virtual machines. Requests are in the REST API's own form."""
+"""Azure's virtual machines."""
 
-import base64
 import contextlib
-import fnmatch
 import functools
-import re
-import secrets
 import subprocess
 import urllib.parse
 import urllib.request
-import uuid
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 
 import dask.config
 from azure.core.exceptions import HttpResponseError, ResourceNotFoundError
-from azure.core.rest import HttpRequest
 from azure.identity import DefaultAzureCredential
 from azure.mgmt.compute import ComputeManagementClient
 from azure.mgmt.network import NetworkManagementClient
 
 from dask_rig._upstream import cloudprovider
+from dask_rig.cloud.azure_roles import DeletionRights, error_code
+from dask_rig.cloud.azure_specs import WITH_VM, AzureSettings, security_profile, vm_body
 from dask_rig.cloud.cluster import CloudCluster
 from dask_rig.cloud.provider import (
     OPERATION_SECONDS,
@@ -34,15 +29,12 @@ from dask_rig.cloud.provider import (
     VmSpec,
     wait_for,
 )
-from dask_rig.cloud.settings import Role, Settings, Vendor, VmTypes
 from dask_rig.errors import LaunchError, OptionError
 from dask_rig.options.signatures import shows_options
 from dask_rig.scaling.backend import GroupStatus
 
 _ENDPOINT = "https://management.azure.com"
 _DOWNLOAD_SECONDS, _POLL_SECONDS = 20, 5
-_AMD_SIZES, _ARM_SIZES = r"_NG|MI300X|_V710_|_NV\d+as_v4", r"Standard_[A-Z]+\d+p"
-_UBUNTU = {"publisher": "Canonical", "offer": "ubuntu-24_04-lts", "version": "latest"}
 _UNAVAILABLE = {
     *("AllocationFailed", "ZonalAllocationFailed", "SkuNotAvailable"),
     *("OverconstrainedAllocationRequest", "OverconstrainedZonalAllocationRequest"),
@@ -51,58 +43,6 @@ _UNAVAILABLE = {
 _ENDED = {"stopping", "stopped", "deallocating", "deallocated", "deleted"}
 # A throttled request is sent again after the time that Azure names. The default is three times.
 _RETRIES = {"retry_total": 20, "retry_status": 20, "retry_backoff_max": 30}
-_ROLES, _ROLES_VERSION = "providers/Microsoft.Authorization", "api-version=2022-04-01"
-_DELETE_VM = "microsoft.compute/virtualmachines/delete"
-_VM_CONTRIBUTOR = "9980e02c-c2be-4d73-94e8-173b1dc7cf3c"
-# Of a VM's fields, all others are under "properties".
-_OUTER = ("tags", "plan", "identity", "zones", "extendedLocation", "placement", "properties")
-_WITH_VM = {"deleteOption": "Delete"}
-
-
-@dataclass(kw_only=True, repr=False)
-class AzureSettings(Settings):
-    config_sections = ("azure", "azure.azurevm")
-
-    location: str = ""
-    resource_group: str = ""
-    subscription_id: str | None = None
-    vnet: str = ""
-    subnet: str | None = None
-    security_group: str = ""
-    public_ingress: bool = True
-    vm_size: VmTypes = ()
-    scheduler_vm_size: VmTypes = ()
-    vm_image: Mapping[str, Any] = field(default_factory=dict)
-    disk_size: int = 50
-    marketplace_plan: Mapping[str, str] = field(default_factory=dict)
-    extra_vm_options: Mapping[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("location", "resource_group", "vnet", "security_group"):
-            if not getattr(self, name):
-                raise OptionError(f"no {name} is set; give one, here or in Dask's config")
-        plan = self.marketplace_plan
-        if plan and not all(map(plan.get, ("name", "publisher", "product"))):
-            raise OptionError(
-                "marketplace_plan is incomplete; give its name, publisher and product"
-            )
-        self.extra_vm_options = _in_rest_form(self.extra_vm_options)
-
-    @property
-    def user_identity(self) -> str | None:
-        """The id of the user's identity that a VM acts as, unless it has one of its own."""
-        identity = self.extra_vm_options.get("identity", {})
-        is_users = str(identity.get("type", "")).lower() == "userassigned"
-        return next(iter(identity.get("userAssignedIdentities", ())), None) if is_users else None
-
-    def type_keyword(self, role: Role) -> VmTypes:
-        return self.vm_size if role == "worker" else self.scheduler_vm_size or self.vm_size
-
-    def gpu_vendor(self, role: Role, type: str) -> Vendor | None:
-        if re.search(_AMD_SIZES, type, re.IGNORECASE):
-            return "amd"
-        return "nvidia" if re.search("_N[CDV]", type, re.IGNORECASE) else None
 
 
 class Azure(Provider[AzureSettings]):
@@ -119,6 +59,7 @@ class Azure(Provider[AzureSettings]):
             client(credential, subscription, polling_interval=_POLL_SECONDS, **where, **_RETRIES)
             for client in (ComputeManagementClient, NetworkManagementClient)
         )
+        self._rights = DeletionRights(self._compute, self._endpoint, subscription, group)
 
     def _url_of(self, name: str) -> str:
         group = f"{self._endpoint}/subscriptions/{self._subscription}/resourceGroups/{self._group}"
@@ -137,10 +78,10 @@ class Azure(Provider[AzureSettings]):
         settings, extra = spec.settings, spec.settings.extra_vm_options
         tags = {"creator": "dask-cloudprovider", "cluster-id": spec.cluster, TAG: spec.cluster}
         common = {"location": settings.location, "tags": extra.get("tags", {}) | tags}
-        security = _security_profile(spec)
+        security = security_profile(spec)
         try:
             interface, public = self._connect(spec, common)
-            body = dask.config.merge(_body(spec, interface.id), security, extra, common)
+            body = dask.config.merge(vm_body(spec, interface.id), security, extra, common)
             if spec.deletes_itself:
                 body.setdefault("identity", {"type": "SystemAssigned"})
             machines = self._compute.virtual_machines
@@ -148,7 +89,7 @@ class Azure(Provider[AzureSettings]):
             try:
                 # At once, since a VM whose client is killed before this can only power off.
                 if spec.deletes_itself:
-                    self._let_delete_itself(spec, creating)
+                    self._rights.grant(spec, self._url_of(spec.name), creating)
             finally:
                 _outcome(creating)
         except HttpResponseError as error:
@@ -181,7 +122,7 @@ class Azure(Provider[AzureSettings]):
             static = {"publicIPAllocationMethod": "Static", "publicIPAddressVersion": "IPv4"}
             body = {**common, "sku": {"name": "Standard"}, "properties": static}
             public = self._put(network.public_ip_addresses, spec.name, body)
-            own["publicIPAddress"] = {"id": public.id, "properties": _WITH_VM}
+            own["publicIPAddress"] = {"id": public.id, "properties": WITH_VM}
         firewall = network.network_security_groups.get(self._group, settings.security_group)
         properties = {
             "ipConfigurations": [{"name": spec.name, "properties": own}],
@@ -200,65 +141,6 @@ class Azure(Provider[AzureSettings]):
                 return subnet
         raise OptionError(f"the network {vnet} has no subnet {given or 'at all'}; check subnet")
 
-    def _let_delete_itself(self, spec: VmSpec[AzureSettings], creating: Any) -> None:
-        """The right is over this VM alone."""
-        vm, users = self._url_of(spec.name), spec.settings.user_identity
-
-        def principal_id() -> str | None:
-            is_made = creating.done()
-            identity = self._compute.virtual_machines.get(self._group, spec.name).identity
-            if users:
-                listed = (identity.user_assigned_identities or {}).items()
-                identity = next((own for id, own in listed if id.lower() == users.lower()), None)
-            return (identity and identity.principal_id) or ("" if is_made else None)
-
-        principal = wait_for(principal_id, "getting an identity")
-        if users and not principal:
-            return
-        role = f"/subscriptions/{self._subscription}/{_ROLES}/roleDefinitions/{_VM_CONTRIBUTOR}"
-        grant = {
-            "roleDefinitionId": role,
-            "principalId": principal,
-            "principalType": "ServicePrincipal",
-        }
-        url = f"{vm}/{_ROLES}/roleAssignments/{uuid.uuid4()}?{_ROLES_VERSION}"
-        try:
-            self._request("PUT", url, json={"properties": grant})
-        except HttpResponseError as error:
-            if _code(error) == "RoleAssignmentExists" or (
-                users and self._may_delete(principal, vm)
-            ):
-                return
-            raise LaunchError(
-                f"a VM was refused the right to delete itself ({_code(error) or error.reason}), so "
-                "it would be charged for in full if this program were killed; get the right to "
-                "assign roles, name an identity that may delete VMs in extra_vm_options, or "
-                "accept that with self_delete=False"
-            ) from error
-
-    def _may_delete(self, principal: str, vm: str) -> bool:
-        """The user named this identity, and is believed if its roles cannot be read."""
-
-        def matches(patterns: list[str] | None) -> bool:
-            return any(fnmatch.fnmatchcase(_DELETE_VM, each.lower()) for each in patterns or ())
-
-        wanted = urllib.parse.quote(f"atScope() and assignedTo('{principal}')")
-        url = f"{vm}/{_ROLES}/roleAssignments?{_ROLES_VERSION}&$filter={wanted}"
-        with contextlib.suppress(HttpResponseError):
-            for assignment in self._request("GET", url).json()["value"]:
-                role = assignment["properties"]["roleDefinitionId"]
-                found = self._request("GET", f"{self._endpoint}{role}?{_ROLES_VERSION}").json()
-                for rights in found["properties"]["permissions"]:
-                    if matches(rights.get("actions")) and not matches(rights.get("notActions")):
-                        return True
-            return False
-        return True
-
-    def _request(self, method: str, url: str, **body: Any) -> Any:
-        reply = self._compute.send_request(HttpRequest(method, url, **body))
-        reply.raise_for_status()
-        return reply
-
     def destroy(self, name: str, place: str | None = None) -> None:
         compute, network = self._compute, self._network
         kinds = network.network_interfaces, network.public_ip_addresses, compute.disks
@@ -269,7 +151,7 @@ class Azure(Provider[AzureSettings]):
                     _outcome(kind.begin_delete(place or self._group, name))
             except HttpResponseError as error:
                 # An interface is held for three minutes for a VM that could not be made.
-                if _code(error) == "NicReservedForAnotherVm":
+                if error_code(error) == "NicReservedForAnotherVm":
                     return None
                 raise
             return True
@@ -323,33 +205,11 @@ class Azure(Provider[AzureSettings]):
         return listed
 
 
-def _code(error: HttpResponseError) -> str | None:
-    return error.error.code if error.error else None
-
-
 def _is_unavailable(error: HttpResponseError) -> bool:
     # A quota of cores has no code of its own. Other refusals with this one name a field.
     is_conflict = error.status_code == HTTPStatus.CONFLICT
-    is_quota = is_conflict and _code(error) == "OperationNotAllowed" and not error.error.target
-    return is_quota or _code(error) in _UNAVAILABLE
-
-
-def _security_profile(spec: VmSpec[AzureSettings]) -> dict[str, Any]:
-    """Trusted Launch can be the default, and its Secure Boot refuses a driver that a VM builds."""
-    if not spec.installs_driver:
-        return {}
-    settings = spec.settings
-    asked = settings.extra_vm_options.get("properties", {}).get("securityProfile", {})
-    has_own_image = settings.vm_image or settings.marketplace_plan
-    if asked.get("uefiSettings", {}).get("secureBootEnabled") and not has_own_image:
-        raise OptionError(
-            "Secure Boot would refuse the NVIDIA driver that the VM builds; switch it off, or "
-            "give a vm_image that has a signed driver"
-        )
-    profile: dict[str, Any] = {"securityType": "Standard"}
-    if asked.get("securityType", "Standard") != "Standard":
-        profile = {} if has_own_image else {"uefiSettings": {"secureBootEnabled": False}}
-    return {"properties": {"securityProfile": profile}}
+    is_quota = is_conflict and error_code(error) == "OperationNotAllowed" and not error.error.target
+    return is_quota or error_code(error) in _UNAVAILABLE
 
 
 def _outcome(poller: Any) -> Any:
@@ -357,54 +217,6 @@ def _outcome(poller: Any) -> Any:
     if not poller.done():
         raise LaunchError("Azure did not finish in time")
     return poller.result()
-
-
-def _body(spec: VmSpec[AzureSettings], interface: str) -> dict[str, Any]:
-    settings, plan = spec.settings, spec.settings.marketplace_plan
-    image = _camel_cased(settings.vm_image)
-    if plan:
-        image = {"publisher": plan["publisher"], "offer": plan["product"], "sku": plan["name"]}
-    if not image.keys() & {"id", "sharedGalleryImageId", "communityGalleryImageId"}:
-        sku = "server-arm64" if re.match(_ARM_SIZES, spec.type) else "server"
-        image = {**_UBUNTU, "sku": sku, **image}
-    disk = {"name": spec.name, "createOption": "FromImage", "diskSizeGB": settings.disk_size}
-    spot = {"priority": "Spot", "evictionPolicy": "Delete", "billingProfile": {"maxPrice": -1}}
-    properties = {
-        "hardwareProfile": {"vmSize": spec.type},
-        "osProfile": {
-            "computerName": spec.name,
-            "adminUsername": "dask",
-            # It must have one, with every kind of character. Nobody is told it.
-            "adminPassword": f"Aa1-{secrets.token_urlsafe(32)}",
-            "customData": base64.b64encode(spec.user_data.encode()).decode(),
-        },
-        "storageProfile": {"imageReference": image, "osDisk": disk | _WITH_VM},
-        "networkProfile": {"networkInterfaces": [{"id": interface, "properties": _WITH_VM}]},
-        # Azure keeps a VM's console only if asked to.
-        "diagnosticsProfile": {"bootDiagnostics": {"enabled": True}},
-        **(spot if spec.is_spot else {}),
-    }
-    return {"properties": properties, **({"plan": _camel_cased(plan)} if plan else {})}
-
-
-def _in_rest_form(options: Mapping[str, Any]) -> dict[str, Any]:
-    """dask-cloudprovider documents them as older SDKs took them: flat, and in snake case."""
-    fields = _camel_cased(options)
-    outer = {name: fields.pop(name) for name in _OUTER if name in fields}
-    return dask.config.merge({"properties": fields}, outer)
-
-
-def _camel_cased(value: Any) -> Any:
-    if hasattr(value, "as_dict"):
-        value = value.as_dict()
-    if isinstance(value, list | tuple):
-        return [_camel_cased(each) for each in value]
-    if not isinstance(value, Mapping):
-        return value
-    fields = {re.sub(r"_(\w)", lambda m: m[1].upper(), key): each for key, each in value.items()}
-    # The keys of these are the user's own.
-    kept = ("tags", "userAssignedIdentities")
-    return {key: each if key in kept else _camel_cased(each) for key, each in fields.items()}
 
 
 def provider_at(subscription: str | None = None, resource_group: str | None = None) -> Azure:

@@ -36,12 +36,17 @@ def matching_image() -> str:
     return f"ghcr.io/dask/dask:{version}-py{sys.version_info.major}.{sys.version_info.minor}"
 
 
+def for_workers(settings: Settings, for_main: Mapping[str, Any]) -> bytes:
+    """`for_main` goes to `worker_vm`."""
+    return _make("worker", settings, for_main, {})
+
+
 def for_scheduler(
-    settings: Settings, for_main: Mapping[str, Any], for_workers: Mapping[str, Any]
+    settings: Settings, for_main: Mapping[str, Any], by_pool: Mapping[str, bytes]
 ) -> bytes:
-    """It holds the workers' bundle. The two mappings go to `scheduler_vm` and `worker_vm`."""
-    inner = _make("worker", settings, for_workers, {})
-    return _make("scheduler", settings, for_main, {"worker.zip": inner})
+    """It holds the workers' bundles. `for_main` goes to `scheduler_vm`."""
+    files = {f"worker-{number}.zip": each for number, each in enumerate(by_pool.values())}
+    return _make("scheduler", settings, {**for_main, "pools": list(by_pool)}, files)
 
 
 def _make(

@@ -23,6 +23,7 @@ from dask_rig.cloud.vm_specs import VmSpecs
 from dask_rig.deploy import scheduler
 from dask_rig.deploy.base import POLL_SECONDS
 from dask_rig.deploy.grouped import GroupCluster, take_timing
+from dask_rig.deploy.pool_keywords import Pools, keywords_by_pool, naming_pool, take_limits
 from dask_rig.deploy.remote import (
     hypothetical_machine,
     keywords_of,
@@ -38,7 +39,7 @@ from dask_rig.options import Options, values
 from dask_rig.options.command_line import pack
 from dask_rig.planning import plan
 from dask_rig.scaling.policy import GroupSize
-from dask_rig.scaling.pools import Pool
+from dask_rig.scaling.pools import Pool, guessed_workers
 
 if TYPE_CHECKING:
     from dask_rig.options import keywords
@@ -53,6 +54,13 @@ _CLUSTER_KEYWORDS = (
     *("name", "asynchronous", "loop", "silence_logs"),
     *("scheduler_sync_interval", "shutdown_on_close"),
 )
+_NOT_FOR_POOLS = (
+    *_CLUSTER_KEYWORDS,
+    *("abandon_timeout", "scheduler_options", "host", "dashboard_address"),
+)
+_OF_A_POOL = (
+    *("n_workers", "workers_per_vm", "gpu_vendor", "spot", "on_demand_fallback", "self_delete"),
+)
 
 
 class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
@@ -66,6 +74,9 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
         self,
         *,
         n_workers: int = 0,
+        pools: Pools | None = None,
+        min_vms: int | None = None,
+        max_vms: int | None = None,
         workers_per_vm: int | str | None = "auto",
         gpu_vendor: str | None = None,
         spot: bool = False,
@@ -75,22 +86,22 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
         **rest: "Unpack[keywords.Cloud]",
     ) -> None:
         given: dict[str, Any] = dict(rest)
-        target, timing = self.parse_target("", {"n_workers": n_workers}), take_timing(given)
         for_scheduler = scheduler.settings_among(given, given.pop("scheduler_options", None))
         for_cluster = {name: given.pop(name) for name in _CLUSTER_KEYWORDS if name in given}
-        stock_names = self.settings_class.keywords()
-        stock = {name: given.pop(name) for name in stock_names & given.keys()}
-        given = {
-            **without_launcher_class(given.pop("worker_class", None)),
-            **(given.pop("worker_options", None) or {}),
+        for_pools = {
+            "n_workers": n_workers,
+            "min_vms": min_vms,
+            "max_vms": max_vms,
+            "workers_per_vm": workers_per_vm,
+            "gpu_vendor": gpu_vendor,
+            "spot": spot,
+            "on_demand_fallback": on_demand_fallback,
+            "self_delete": self_delete,
             **given,
         }
-        refuse_near_misses(given, stock_names)
-        if values.checked("workers_per_vm", values.worker_count, workers_per_vm) is not None:
-            given["n_workers"] = workers_per_vm
-        options, written = remote_options(given)
-        settings = self.settings_class.read(stock)
-        settings.docker_image = settings.docker_image or bundle.matching_image()
+        timing = take_timing(given)
+        take_limits(given, self.group_unit)
+        settings, options, _ = self._read(given, workers_per_vm)
         if abandon_timeout is None:
             is_kept = not for_cluster.get("shutdown_on_close", True)
             abandon_timeout = "never" if is_kept else _ABANDON_TIMEOUT
@@ -102,36 +113,35 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
         #: In the tag of each of its VMs.
         self.uuid = uuid.uuid4().hex[:8]
         self._join_timeout, delivery_keys = timing.join, DeliveryKeys.issue()
+        self._receiver_files = delivery_keys.receiver_files
+        self._vms: dict[str, vms.VmBackend] = {}
+        self._specs: dict[str, VmSpecs[CloudSettings]] = {}
+        worker_security, bundles = Security(**keys.as_text(security, "worker")), {}
+        not_for_pools = {*_NOT_FOR_POOLS, *self.settings_class.for_whole_cluster()}
+        respell = self.settings_class.for_workers
+        for name, own in keywords_by_pool(pools, for_pools, not_for_pools, respell).items():
+            with naming_pool(name):
+                packed = pack({**self._add_pool(name, own), "security": worker_security})
+                bundles[name] = bundle.for_workers(self._specs[name].settings, {"options": packed})
         provider = self._provider = self.make_provider(settings)
-        specs = self._specs = VmSpecs(
+        specs = VmSpecs(
             provider=provider,
             settings=settings,
             cluster=self.uuid,
             receiver_files=delivery_keys.receiver_files,
             join_timeout=timing.join,
-            worker_ports=options.worker_port or (),
-            gpu_vendor=values.checked("gpu_vendor", _vendor, gpu_vendor),
-            spot=values.checked("spot", values.boolean, spot) or settings.asks_for_spot,
-            on_demand_fallback=values.checked(
-                "on_demand_fallback", values.boolean, on_demand_fallback
-            ),
             self_delete=values.checked("self_delete", values.boolean, self_delete),
         )
-        written = {**_worker_defaults(specs, options), **written}
-        packed = pack({**written, "security": Security(**keys.as_text(security, "worker"))})
         for_main = {
             "scheduler": for_scheduler,
             "security": keys.as_text(security, "scheduler"),
             "sender_keys": delivery_keys.sender,
-            "join_timeout": timing.join,
             "abandon_timeout": self._abandon_seconds,
         }
-        content = bundle.for_scheduler(settings, for_main, {"options": packed})
+        content = bundle.for_scheduler(settings, for_main, bundles)
         host = parse_host_port((for_scheduler.get("host") or "").rpartition("://")[2], 0)[0]
         scheduler_vm = vms.Vm(provider, specs.for_scheduler(host, for_scheduler["port"]))
         self._sender = Sender(delivery_keys.sender, content)
-        self._vms = vms.VmBackend(provider, self._make_vm, self._send_bundle)
-        self.set_up_fleet(self._vms, timing, options, _known_shape(options), target)
         super().__init__(
             make_scheduler=lambda: vms.SchedulerVm(
                 provider, scheduler_vm, self._sender, for_scheduler["protocol"], timing.join
@@ -139,6 +149,65 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
             security=security,
             **for_cluster,
         )
+
+    def _read(
+        self, given: dict[str, Any], workers_per_vm: object
+    ) -> tuple[CloudSettings, Options, dict[str, Any]]:
+        """The cloud's own keywords, and the workers' options, parsed and as they were written."""
+        stock_names = self.settings_class.keywords()
+        stock = {name: given.pop(name) for name in stock_names & given.keys()}
+        given = {
+            **without_launcher_class(given.pop("worker_class", None)),
+            **(given.pop("worker_options", None) or {}),
+            **given,
+        }
+        refuse_near_misses(given, {*stock_names, *_OF_A_POOL})
+        if values.checked("workers_per_vm", values.worker_count, workers_per_vm) is not None:
+            given["n_workers"] = workers_per_vm
+        options, written = remote_options(given)
+        settings = self.settings_class.read(stock)
+        settings.docker_image = settings.docker_image or bundle.matching_image()
+        return settings, options, written
+
+    def _add_pool(self, name: str, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns the options for its workers."""
+        own = {key: given.pop(key) for key in _OF_A_POOL}
+        target = self.parse_target("", own)
+        timing, limits = take_timing(given), take_limits(given, self.group_unit)
+        settings, options, written = self._read(given, own["workers_per_vm"])
+        spot, may_fall_back, self_delete = (
+            values.checked(key, values.boolean, own[key])
+            for key in ("spot", "on_demand_fallback", "self_delete")
+        )
+        provider = self.make_provider(settings)
+        specs = self._specs[name] = VmSpecs(
+            provider=provider,
+            settings=settings,
+            cluster=self.uuid,
+            receiver_files=self._receiver_files,
+            join_timeout=timing.join,
+            worker_ports=options.worker_port or (),
+            gpu_vendor=values.checked("gpu_vendor", _vendor, own["gpu_vendor"]),
+            spot=spot or settings.asks_for_spot,
+            on_demand_fallback=may_fall_back,
+            self_delete=self_delete,
+        )
+        specs.check_workers()
+
+        def make_vm(group: str) -> vms.Vm:
+            return vms.Vm(provider, specs.for_workers(group, self.scheduler.address))
+
+        async def send_bundle(host: str, port: int) -> None:
+            ask = self._scheduler_view.ask
+            await ask("rig_send_bundle", host=host, port=port, pool=name, timeout=timing.join)
+
+        backend = self._vms[name] = vms.VmBackend(provider, make_vm, send_bundle)
+        workers = guessed_workers(options, specs.workers_have_gpus)
+        shape = _known_shape(options)
+        self.set_up_fleet(
+            backend, timing, options, shape, target, name=name, limits=limits, workers=workers
+        )
+        return {**_worker_defaults(specs, options), **written}
 
     @abc.abstractmethod
     def make_provider(self, settings: CloudSettings) -> Provider[CloudSettings]: ...
@@ -158,15 +227,16 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
     async def _wait_for_first_groups(self, pool: Pool) -> None:
         """Until each has joined or been refused, and one at least has joined."""
         fleet, join_timeout = pool.fleet, self._join_timeout
+        backend = self._vms[pool.name]
         deadline, had_one = time.monotonic() + join_timeout, False
         while not fleet.is_complete:
             fleet.raise_if_failed()
             joined = [g.ready_at is not None for g in fleet.groups.values() if not g.is_leaving]
             if any(joined) and not had_one:
                 # Only now may it be known how many are wanted.
-                had_one, self._vms.refusals = True, []
+                had_one, backend.refusals = True, []
                 fleet.reset_backoff()
-            refusals = self._vms.refusals
+            refusals = backend.refusals
             if refusals and joined and all(joined) and len(joined) + len(refusals) >= fleet.wanted:
                 text = "starting with %d of %d VMs, and still asking for the rest (%s)"
                 logger.warning(text, len(joined), fleet.wanted, refusals[-1])
@@ -178,12 +248,6 @@ class CloudCluster(GroupCluster, Generic[CloudSettings], abc.ABC):
                     "more types of VM, try another zone, or for spot give on_demand_fallback=True"
                 )
             await asyncio.sleep(POLL_SECONDS)
-
-    def _make_vm(self, name: str) -> vms.Vm:
-        return vms.Vm(self._provider, self._specs.for_workers(name, self.scheduler.address))
-
-    async def _send_bundle(self, host: str, port: int) -> None:
-        await self._scheduler_view.ask("rig_send_bundle", host=host, port=port)
 
 
 def _time_or_never(value: object) -> float | None:

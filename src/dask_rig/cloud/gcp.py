@@ -53,6 +53,7 @@ _RETRIES = 8
 class GceSettings(Settings):
     config_sections = ("gcp",)
     by_role = ("machine_type", "ngpus", "gpu_type")
+    of_place = ("projectid", "network_projectid", "service_account_credentials")
 
     projectid: str | None = None
     zone: str

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,20 +25,20 @@ class WorkerBundles(extension.Part):
 
     name = "dask-rig-worker-bundles"
 
-    def __init__(self, scheduler: Scheduler, sender: delivery.Sender, join_timeout: float) -> None:
+    def __init__(self, scheduler: Scheduler, by_pool: Mapping[str, delivery.Sender]) -> None:
         super().__init__(scheduler)
-        self._sender, self._join_timeout = sender, join_timeout
+        self._senders = by_pool
         self._background = Background("sending a VM its bundle")
 
     def handlers(self) -> dict[str, Callable[..., Any]]:
         return {"rig_send_bundle": self._send}
 
-    def _send(self, host: str, port: int) -> None:
+    def _send(self, host: str, port: int, pool: str, timeout: float) -> None:
         async def send() -> None:
             # The client finds out for itself that a VM has not joined.
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._join_timeout):
-                    await self._sender.send(host, port)
+                async with asyncio.timeout(timeout):
+                    await self._senders[pool].send(host, port)
 
         self._background.start(send())
 
@@ -78,8 +78,13 @@ def main(folder: Path, settings: dict[str, Any]) -> None:
     async def serve() -> None:
         scheduler = Scheduler(security=Security(**settings["security"]), **settings["scheduler"])
         extend(scheduler)
-        sender = delivery.Sender(settings["sender_keys"], (folder / "worker.zip").read_bytes())
-        extension.install(scheduler, WorkerBundles, sender, settings["join_timeout"])
+        senders = {
+            pool: delivery.Sender(
+                settings["sender_keys"], (folder / f"worker-{n}.zip").read_bytes()
+            )
+            for n, pool in enumerate(settings["pools"])
+        }
+        extension.install(scheduler, WorkerBundles, senders)
         if settings["abandon_timeout"]:
             extension.install(scheduler, UnusedShutdown, settings["abandon_timeout"])
         async with scheduler:

@@ -30,6 +30,8 @@ class Settings(abc.ABC):
     config_sections: ClassVar[tuple[str, ...]]
     #: Keywords that also come with scheduler_ and worker_ in front.
     by_role: ClassVar[tuple[str, ...]] = ()
+    #: Keywords that say in whose account and network the VMs are, which all must share.
+    of_place: ClassVar[tuple[str, ...]]
 
     auto_shutdown: bool = True
     bootstrap: bool = True
@@ -42,6 +44,15 @@ class Settings(abc.ABC):
     @classmethod
     def keywords(cls) -> set[str]:
         return {field.name for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def for_whole_cluster(cls) -> set[str]:
+        return {*cls.of_place, *(name for name in cls.keywords() if name.startswith("scheduler_"))}
+
+    @classmethod
+    def for_workers(cls, keyword: str) -> str:
+        """What the keyword means where only workers are spoken of, as in a pool."""
+        return f"worker_{keyword}" if keyword in cls.by_role else keyword
 
     @classmethod
     def read(cls, keywords: Mapping[str, Any]) -> Self:

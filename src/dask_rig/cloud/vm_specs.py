@@ -24,14 +24,14 @@ class VmSpecs(Generic[CloudSettings]):
     receiver_files: Mapping[str, str]
     join_timeout: float
     #: Those that the firewall is known to let through, if the user has named any.
-    worker_ports: tuple[int, ...]
+    worker_ports: tuple[int, ...] = ()
     # These are as the user gave them.
-    gpu_vendor: Vendor | Literal["none"] | None
-    spot: bool
-    on_demand_fallback: bool
+    gpu_vendor: Vendor | Literal["none"] | None = None
+    spot: bool = False
+    on_demand_fallback: bool = False
     self_delete: bool | None
 
-    def __post_init__(self) -> None:
+    def check_workers(self) -> None:
         if self.on_demand_fallback and not self.spot:
             raise OptionError("on_demand_fallback is for spot VMs; add spot=True")
         types = self.settings.types("worker")

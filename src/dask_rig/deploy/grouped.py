@@ -123,6 +123,7 @@ class GroupCluster(SchedulerCluster):
         pool = Pool(name, fleet, backend, options, limits or Limits(), list(workers))
         self._refuse_beyond_limit(pool, target)
         fleet.target = target._replace(groups=pool.limits.least.groups or target.groups)
+        fleet.limit = pool.limits.most.at_most(None)
         self._pools[name] = pool
 
     def _chosen(self, name: str | None) -> list[Pool]:
@@ -346,7 +347,7 @@ class GroupCluster(SchedulerCluster):
     async def after_start(self) -> None:
         for pool in self._pools.values():
             if len(self._pools) > 1:
-                await missing_resources.announce_slots(self.scheduler_comm, pool.workers)  # type: ignore[arg-type]
+                await missing_resources.announce_slots(self.scheduler_comm, pool.workers)
             else:
                 may_have_gpus = pool.has_gpus or not pool.workers
                 await missing_resources.announce_guess(

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from dask_rig.errors import OptionError, UnknownOptionError, nearest
@@ -21,9 +21,12 @@ group_count = values.whole_number(0, 10**7)
 
 
 def keywords_by_pool(
-    pools: Pools | None, given: Mapping[str, Any], of_cluster: Collection[str]
+    pools: Pools | None,
+    given: Mapping[str, Any],
+    of_cluster: Collection[str],
+    respell: Callable[[str], str] = str,
 ) -> dict[str, dict[str, Any]]:
-    """`of_cluster` are the keywords that cannot differ between pools."""
+    """`of_cluster` cannot differ between pools. `respell` gives keywords' usual names."""
     if pools is None:
         return {UNNAMED: dict(given)}
     if not isinstance(pools, Mapping) or not 0 < len(pools) <= _MOST_POOLS:
@@ -37,7 +40,7 @@ def keywords_by_pool(
     for name, own in pools.items():
         _check_name(name, pools)
         with naming_pool(name):
-            found[name] = _inherit(given, {} if own is None else own, of_cluster)
+            found[name] = _inherit(given, {} if own is None else own, of_cluster, respell)
     return found
 
 
@@ -54,19 +57,30 @@ def _check_name(name: object, names: Collection[str]) -> None:
         )
 
 
-def _inherit(given: Mapping[str, Any], own: object, of_cluster: Collection[str]) -> dict[str, Any]:
+def _inherit(
+    given: Mapping[str, Any],
+    own: object,
+    of_cluster: Collection[str],
+    respell: Callable[[str], str],
+) -> dict[str, Any]:
     if not isinstance(own, Mapping) or not all(isinstance(name, str) for name in own):
         raise OptionError(f"expected a mapping of keywords to values, not {type(own).__name__}")
     for name in own:
         if name in of_cluster or (canonical(name) or name) in _SHARED_OPTIONS:
             raise OptionError(f"{name} is for the whole cluster; move it out of the pool")
-    # An option may be spelled in one way for the cluster, and in another for the pool.
-    replaced = {canonical(name) for name in own if name != "n_workers"} - {None, "n_workers"}
-    keywords = {name: value for name, value in given.items() if canonical(name) not in replaced}
-    keywords.update(own)
-    for name in own.keys() & given.keys():
-        if isinstance(given[name], Mapping) and isinstance(own[name], Mapping):
-            keywords[name] = {**given[name], **own[name]}
+
+    def meaning(name: str) -> str:
+        """A keyword may be spelled in one way for the cluster, and in another for the pool."""
+        # A cluster's n_workers is a total, but the option of that name is for one host.
+        return f"total {name}" if name == "n_workers" else canonical(name) or respell(name)
+
+    inherited = {meaning(name): value for name, value in given.items()}
+    replaced = set(map(meaning, own))
+    keywords = {name: value for name, value in given.items() if meaning(name) not in replaced}
+    for name, value in own.items():
+        shared = inherited.get(meaning(name))
+        both_map = isinstance(shared, Mapping) and isinstance(value, Mapping)
+        keywords[name] = {**shared, **value} if both_map else value  # type: ignore[dict-item]
     return keywords
 
 

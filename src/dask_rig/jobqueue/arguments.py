@@ -22,6 +22,8 @@ FOR_CLUSTER = {
     *("name", "loop", "asynchronous", "silence_logs", "config_name", "shared_temp_directory"),
     *("host", "dashboard_address", "scheduler_options"),
 }
+#: dask-rig's own keywords for a job.
+OF_A_POOL = ("gpus_per_job", "gpu_type", "nodes_per_job", "node_launcher", "drain_signal")
 _IN_DIRECTIVES = ("job_name", "queue", "account", "project", "log_directory", "walltime", "name")
 _STOCK_COMMAND = "distributed.cli.dask_worker"
 
@@ -43,7 +45,7 @@ class Arguments:
                 self.for_job[name] = value
             else:
                 self.for_workers[name] = value
-        refuse_near_misses(self.for_workers, of_job | FOR_CLUSTER)
+        refuse_near_misses(self.for_workers, of_job | FOR_CLUSTER | set(OF_A_POOL))
         self._section = self.for_cluster.get("config_name") or job_cls.default_config_name()
         if dask.config.get(f"jobqueue.{self._section}", None) is None:
             raise OptionError(f"Dask's config has no jobqueue.{self._section}; check config_name")

@@ -12,7 +12,7 @@ from dask_rig._upstream import jobqueue as upstream
 from dask_rig.deploy.job_paths import NAMING_FILES
 from dask_rig.deploy.preparation import warn
 from dask_rig.deploy.remote import remote_options
-from dask_rig.jobqueue.arguments import Arguments
+from dask_rig.jobqueue.arguments import OF_A_POOL, Arguments
 from dask_rig.jobqueue.queues.base import QueueSystem
 from dask_rig.jobqueue.script import Script, warnings_for
 from dask_rig.jobqueue.sizing import agreed_gpus, agreed_nodes, size_job
@@ -23,7 +23,6 @@ from dask_rig.scaling.policy import GroupSize
 from dask_rig.scaling.pools import planned_workers
 
 NO_NAME = "dummy-name"
-_OWN = ("gpus_per_job", "gpu_type", "nodes_per_job", "node_launcher", "drain_signal")
 
 
 class JobTemplate:
@@ -38,7 +37,7 @@ class JobTemplate:
     ) -> None:
         """What may be secret goes into `key_files`."""
         self.system = system
-        arguments = Arguments(job_cls, {k: v for k, v in given.items() if k not in _OWN})
+        arguments = Arguments(job_cls, {k: v for k, v in given.items() if k not in OF_A_POOL})
         arguments.check_size()
         arguments.for_job.update(system.changes_to(arguments.setting))
         plain = arguments.plain_job(job_cls)

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from distributed import Scheduler
 
@@ -19,7 +19,6 @@ from dask_rig.launch.losses import EVENT_TOPIC
 from dask_rig.options import Options
 from dask_rig.options.resolve import with_overrides
 from dask_rig.pipeline.placement import has_gpu
-from dask_rig.planning import Slot
 
 Resources = Mapping[str, float]
 
@@ -32,7 +31,12 @@ _RETURN_SECONDS = 30.0
 _UNFINISHED = ("waiting", "no-worker", "queued", "processing")
 
 
-async def announce_slots(scheduler: Any, slots: Iterable[Slot]) -> None:
+class Offering(Protocol):
+    @property
+    def resources(self) -> Resources: ...
+
+
+async def announce_slots(scheduler: Any, slots: Iterable[Offering]) -> None:
     """For a cluster that knows each worker that it may ever start."""
     offers = [dict(each) for each in {tuple(slot.resources.items()) for slot in slots}]
     await scheduler.log_event(topic=_OFFERS_TOPIC, msg={"offers": offers, "are_certain": True})

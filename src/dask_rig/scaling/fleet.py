@@ -63,6 +63,8 @@ class Fleet:
         self.keep_gangs = False
         #: The most that there may be, counting replacements and those that are leaving.
         self.cap = ScalingTarget()
+        #: The most that may be wanted, in groups, whatever the target comes to.
+        self.limit = math.inf
         #: The groups that scaling down takes only after all the others.
         self.last_to_go: Container[str] = ()
         #: The fleets of the cluster's other pools.
@@ -99,7 +101,7 @@ class Fleet:
 
     @property
     def wanted(self) -> int:
-        return int(min(self._backend.capacity, self.target.at_least(self.shape)))
+        return int(min(self._backend.capacity, self.limit, self.target.at_least(self.shape)))
 
     @property
     def is_complete(self) -> bool:

@@ -33,7 +33,7 @@ class Pool:
     fleet: Fleet
     backend: Backend
     options: Options
-    #: In groups. Neither `scale` nor `adapt` may exceed them.
+    #: In groups. `adapt` keeps within them, and `scale` below the upper one.
     limits: Limits = field(default_factory=Limits)
     #: Those of one group, as planned or guessed until a group has joined. Empty if not even that.
     workers: list[WorkerKind] = field(default_factory=list)

@@ -11,7 +11,7 @@ from distributed.scheduler import TaskState
 
 from dask_rig import extension
 from dask_rig._upstream.scheduler_records import staying
-from dask_rig.demand import Demand
+from dask_rig.demand import Demand, seconds_each
 from dask_rig.pipeline.placement import has_gpu
 
 # Dask asks for more workers when results fill this much of their memory.
@@ -34,7 +34,7 @@ class Workload(extension.Part):
 
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__(scheduler)
-        self._of_tasks: list[Demand] = []
+        self._demands: list[Demand] = []
         self._good_until = 0.0
 
     def handlers(self) -> Mapping[str, Callable[..., Any]]:
@@ -42,10 +42,10 @@ class Workload(extension.Part):
 
     def _describe(self, seconds: float) -> Work:
         if (began := time.monotonic()) >= self._good_until:
-            self._of_tasks = list(self._demands_of_tasks(seconds))
+            of_parts = (p.demands(seconds) for p in extension.parts_of(self.scheduler))
+            self._demands = [*self._demands_of_tasks(seconds), *itertools.chain(*of_parts)]
             self._good_until = began + (time.monotonic() - began) / _TIME_SHARE
-        parts = extension.parts_of(self.scheduler)
-        demands = [*self._of_tasks, *(each for part in parts for each in part.demands(seconds))]
+        demands = list(self._demands)
         if held := sum(worker.nbytes for worker in self.scheduler.workers.values()):
             demands.append(Demand("byte", held / _MEMORY_SHARE))
         return {"demands": list(map(tuple, demands)), "busy": list(self._busy(seconds))}
@@ -63,16 +63,11 @@ class Workload(extension.Part):
         ]:
             for task in tasks:
                 if not any(claim(task) for claim in claims):
-                    counts[tuple(self._needs(task).items())][task.prefix] += weight
-        for resources, by_prefix in counts.items():
-            work = sum(n * self._duration(prefix) for prefix, n in by_prefix.items())
-            number = round(sum(by_prefix.values()))
+                    counts[tuple(self._needs(task).items())][task.group] += weight
+        for resources, by_group in counts.items():
+            work = sum(n * seconds_each(group) for group, n in by_group.items())
+            number = round(sum(by_group.values()))
             yield Demand("task", work / seconds, dict(resources), limit=number)
-
-    def _duration(self, prefix: Any) -> float:
-        if prefix.duration_average >= 0:
-            return float(prefix.duration_average)
-        return float(max(2 * prefix.max_exec_time, self.scheduler.UNKNOWN_TASK_DURATION))
 
     def _needs(self, task: TaskState) -> Mapping[str, float]:
         """A task that only GPU workers are allowed to run needs a GPU, though it asks for none."""

@@ -342,7 +342,7 @@ def unstarted(cloud, **options):
 
 
 def make_worker_vm(cluster):
-    (spec,) = cluster._specs.for_workers("group", "tls://127.0.0.1:1")
+    (spec,) = cluster._specs[""].for_workers("group", "tls://127.0.0.1:1")
     cluster._provider.create(spec)
     return spec.name
 
@@ -401,11 +401,11 @@ def test_each_series_on_gcp_gets_a_disk_that_it_takes_and_gpus_only_if_it_has_th
     cluster = unstarted(gcp)
     with_gpus = ["g2-standard-4", "g4-standard-48", "a2-ultragpu-1g", "a3-highgpu-8g"]
     for type in [*with_gpus, "g1-small", "e2-small", "n1-standard-1", "n4-standard-2", "c3d-x"]:
-        cluster._specs.settings.worker_machine_type = type
+        cluster._specs[""].settings.worker_machine_type = type
         made = gcp.instances[make_worker_vm(cluster)]
         assert ("--gpus=all" in gcp.made[-1][1]) == (type in with_gpus)
         assert "auth/compute" not in json.dumps(made["serviceAccounts"])
-    cluster._specs.settings.worker_machine_type = "n1-elsewhere"
+    cluster._specs[""].settings.worker_machine_type = "n1-elsewhere"
     with pytest.raises(UnavailableError):
         make_worker_vm(cluster)
     with pytest.raises(LaunchError, match="invalid") as refusal:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from distributed import Scheduler
@@ -12,10 +12,12 @@ from dask_rig._upstream import patches
 from dask_rig._upstream import scheduling as upstream
 from dask_rig._upstream.scheduler_records import staying
 from dask_rig._upstream.scheduling import TaskState
+from dask_rig.demand import Demand
 from dask_rig.pipeline.missing_resources import MissingResources, warn
 from dask_rig.pipeline.placement import REPORT, Report, StepPlacement, halving_warning
 from dask_rig.pipeline.scheduling import traversal
 from dask_rig.pipeline.scheduling.backpressure import Backpressure
+from dask_rig.pipeline.scheduling.demands import demands_of
 from dask_rig.pipeline.scheduling.division import Division
 from dask_rig.pipeline.scheduling.pools import Pools
 from dask_rig.pipeline.scheduling.runs import Runs
@@ -282,6 +284,12 @@ class Steps(extension.Part):
             elif workers or self._missing.could_come(stage.placement.resources):
                 targets.append(others + 1)
         return max(targets)
+
+    def demands(self, seconds: float) -> Iterator[Demand]:
+        return demands_of(self._backpressure.stages, self._backpressure.tasks.values(), seconds)
+
+    def answers_for(self, task: TaskState) -> bool:
+        return task.key in self._backpressure.tasks
 
 
 def _is_restricted(task: TaskState) -> bool:
