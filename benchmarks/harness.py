@@ -104,3 +104,43 @@ def print_table(title, figures, units, higher_is_better=()):
             digits = 2 if value < 100 else 0
             cells.append(f"{key} {value:7.{digits}f} {units[key]} ({ratio:5.2f}x)")
         print(f"  {name:38}{'   '.join(cells)}", flush=True)
+
+
+SWITCHES = "keep_freed_memory", "same_host_transfers", "shuffle_in_memory"
+BESIDE_LOCAL_CLUSTER = {
+    "without": {"nargs": "+", "choices": SWITCHES, "default": (), "help": "also with each off"},
+    "sides": {"nargs": "+", "default": ("LocalCluster", "dask-rig"), "help": "run only these"},
+}
+
+
+def compare_with_local_cluster(title, script, names, arguments, **details):
+    """`--only` picks some of the programs that `names` lists, with commas between them."""
+    names = [name for name in names if not arguments.only or name in arguments.only.split(",")]
+    if not names:
+        return
+
+    def side(tool, **options):
+        case = {"tool": tool, "options": options, "only": names, **details}
+        env = {**environment(), "CUDA_VISIBLE_DEVICES": ""}
+        return contender(script, sys.executable, case, env)
+
+    sides = {tool: side(tool) for tool in arguments.sides}
+    sides |= {f"no {switch}": side("dask-rig", **{switch: False}) for switch in arguments.without}
+    figures = medians(sides, arguments.repeat, warm_up=False)
+    peer = next(iter(figures.values()))
+
+    def row(label, cell):
+        print(f"{label:10}" + "".join(f"{cell(own):>24}" for own in figures.values()))
+
+    def speed_up(own, among):
+        return statistics.geometric_mean(peer[name] / own[name] for name in among)
+
+    print(f"\n{title}, on two workers of one thread. Medians of {arguments.repeat}.")
+    print(f"{'':10}" + "".join(f"{name:>24}" for name in figures))
+    for own in figures.values():
+        own["total"] = sum(own[name] for name in names)
+    for key in (*names, "total", "cpu"):
+        row(key, lambda own, key=key: f"{own[key]:.2f} s ({speed_up(own, [key]):.2f}x)")
+    row("mean", lambda own: f"{speed_up(own, names):.2f}x")
+    for key in filter(peer.__contains__, ("peak", "rest")):
+        row(key, lambda own, key=key: f"{own[key]:.0f} MiB ({own[key] / peer[key]:.2f} of it)")

@@ -1,21 +1,17 @@
-"""Eight ordinary programs on one cluster, in a fresh process. programs.py runs it for each side."""
+"""Programs on one cluster, in a fresh process. programs.py and tasks.py run it for each side."""
 
-import gc
 import json
 import sys
-import threading
 import time
 
-import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy
 import pandas
-import psutil
-from distributed import Client, wait
+from distributed import wait
+from measuring import metered_cluster
 
 case = json.loads(sys.argv[1])
-MiB = 2**20
 SHRINK = 16 if case["tiny"] else 1
 PARTS, ROWS = 16 // min(SHRINK, 4), 1_000_000 // SHRINK
 
@@ -114,8 +110,8 @@ def broadcast(client):
     return work, 2 * array.sum()
 
 
-def tiny(client):
-    count = 1500 // SHRINK
+def mapped(client):
+    count = 5000 // SHRINK
 
     def work():
         return sum(client.gather(client.map(abs, range(-count, 0), pure=False)))
@@ -123,56 +119,23 @@ def tiny(client):
     return work, count * (count + 1) // 2
 
 
-PROGRAMS = anomaly, stencil, reversal, rechunk, groupby, shuffle, broadcast, tiny
-
-
-class Memory(threading.Thread):
-    """The workers' resident bytes. Their PSS would take longer to read than a peak lasts."""
-
-    def __init__(self, pids):
-        super().__init__(daemon=True)
-        self.workers, self.peak = list(map(psutil.Process, pids)), 0
-
-    def now(self):
-        return sum(worker.memory_info().rss for worker in self.workers) / MiB
-
-    def run(self):
-        while True:
-            self.peak = max(self.peak, self.now())
-            time.sleep(0.05)
+def chunks(client):
+    """About 4,400 tasks, of which a quarter are roots."""
+    x = da.ones((side := 875 // min(SHRINK, 5), side), chunks=25)
+    return ((x + x.T) - x.mean(axis=0)).sum().compute, side**2
 
 
 def main():
-    if case["tool"] == "dask-rig":
-        from dask_rig import LocalRigCluster as Cluster
-    else:
-        from distributed import LocalCluster as Cluster
-    options = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "6GiB", **case["options"]}
-    figures = {}
-    with (
-        Cluster(host="127.0.0.1", dashboard_address=None, **options) as cluster,
-        Client(cluster) as client,
-    ):
-        memory = Memory(client.run(lambda: psutil.Process().pid).values())
-        memory.start()
-        client.run(exec, "import dask.array, dask.dataframe", {})
-        for program in PROGRAMS:
-            if case["only"] and program.__name__ not in case["only"]:
-                continue
-            work, right = program(client)
-            started = time.perf_counter()
-            answer = work()
-            figures[program.__name__] = time.perf_counter() - started
-            assert numpy.isclose(answer, right), (program.__name__, answer, right)
+    with metered_cluster(case) as meter:
+        for name in case["only"]:
+            work, right = globals()[name](meter.client)
+            answer = meter.time(name, work)
+            assert numpy.isclose(answer, right), (name, answer, right)
             del work
-            gc.collect()
-            while client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)):
-                time.sleep(0.02)
-        time.sleep(5 / SHRINK)
-        return {**figures, "peak": memory.peak, "rest": memory.now()}
+            meter.wait_until_empty()
+        time.sleep(3 / SHRINK)
+        return {**meter.figures, "peak": meter.peak, "rest": meter.memory()}
 
 
 if __name__ == "__main__":
-    usual = dask.config.get(key := "distributed.nanny.pre-spawn-environ")
-    with dask.config.set({key: {**usual, **case["environ"]}}):
-        print(json.dumps(main()))
+    print(json.dumps(main()))

@@ -19,8 +19,9 @@ from distributed import (
 )
 from distributed import worker_state_machine as events
 from distributed.core import ConnectionPool as ConnectionPool
-from distributed.core import PooledRPCCall, error_message, rpc
+from distributed.core import PooledRPCCall, rpc
 from distributed.core import Server as Server
+from distributed.core import error_message as error_message
 from distributed.core import send_recv as send_recv
 from distributed.protocol.compression import compressions as compressions
 from distributed.protocol.compression import get_compression_settings as get_compression_settings

@@ -13,6 +13,7 @@ from distributed import Worker
 from dask_rig._upstream import distributed as upstream
 from dask_rig._upstream import patches
 from dask_rig._upstream.distributed import DaskThreadPoolExecutor
+from dask_rig.errors import name_the_host
 from dask_rig.process import shutdown
 from dask_rig.process.shared_page import SharedPage
 from dask_rig.store.synchronization import activity
@@ -95,8 +96,10 @@ class TaskGuard:
                 return call()
 
         outcome = watched() if self._context is None else self._context.run(str(key), watched)
+        if name_the_host(error := upstream.error_in(outcome)):
+            outcome.update(upstream.error_message(error))
         if watcher is not None:
-            if (error := upstream.error_in(outcome)) is None:
+            if error is None:
                 watcher.returned(upstream.result_in(outcome))
             else:
                 watcher.raised(error)
