@@ -384,6 +384,13 @@ DEPARTED_PEERS = Patch(
         Has("distributed.core:ConnectionPool.remove", "addr"),
     ),
 )
+LATE_HANDSHAKES = Patch(
+    "scheduler and worker",
+    "`TLSListener._prepare_stream`",
+    "A handshake that fails after its listener has stopped would print a traceback.",
+    "monitoring",
+    (Has("distributed.comm.tcp:TLSListener._prepare_stream", "stream address"),),
+)
 SPILL_TOTALS = Patch(
     "scheduler",
     "The handler `heartbeat_worker`",

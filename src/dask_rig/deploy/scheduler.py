@@ -9,6 +9,7 @@ from distributed.comm.addressing import parse_host_port
 from distributed.utils import get_ip_interface
 
 from dask_rig import extension, monitor
+from dask_rig._upstream import listeners
 from dask_rig._upstream.gpu_metrics import servers_without_gpu_metrics
 from dask_rig._upstream.queuing import has_default_saturation
 from dask_rig._upstream.scheduler_records import HTTP_PREFIX_KEY
@@ -44,6 +45,7 @@ def make_scheduler(**options: Any) -> Scheduler:
 
 def extend(scheduler: Scheduler) -> None:
     """With the parts that dask-rig's own clusters have from the start."""
+    listeners.ignore_late_handshakes()
     monitor.attach(scheduler)
     extension.install(scheduler, Draining)
     extension.install(scheduler, ScriptNames)

@@ -10,7 +10,7 @@ from distributed import Status, Worker
 from distributed.comm.core import Comm
 
 from dask_rig import __version__, extension
-from dask_rig._upstream import departed_peers, patches, queuing
+from dask_rig._upstream import departed_peers, listeners, patches, queuing
 from dask_rig._upstream import distributed as upstream
 from dask_rig._upstream import worker_protocol as protocol
 from dask_rig._upstream.distributed import Event
@@ -32,6 +32,7 @@ class ConnectionsMixin(Worker if TYPE_CHECKING else object):  # type: ignore[mis
         self.handlers["rig_leave"] = self._finish_running_tasks
         queuing.return_tasks_on_request(self)
         departed_peers.dial_briefly(self.rpc)
+        listeners.ignore_late_handshakes()
         protocol.read_despite_a_full_disk(self.data)
 
     async def get_startup_information(self) -> dict[str, Any]:
