@@ -77,8 +77,12 @@ class GangCancelledError(GangError):
     """The gang was cancelled."""
 
 
+class GangInterruptedError(GangError):
+    """The gang had to stop, as at a pre-emption, and may not start again."""
+
+
 class GangTimeoutError(GangError, TimeoutError):
-    """The gang did not finish within its timeout."""
+    """The gang did not finish within `timeout`, or report within `stall`."""
 
 
 class RigWarning(UserWarning):

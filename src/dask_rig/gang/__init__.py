@@ -1,6 +1,6 @@
 """One function on many workers at once, as torchrun would run it. See docs/training.md."""
 
-from dask_rig.errors import GangCancelledError, GangError, GangTimeoutError
+from dask_rig.errors import GangCancelledError, GangError, GangInterruptedError, GangTimeoutError
 from dask_rig.gang.handle import Gang, Report, run, submit
 from dask_rig.gang.rank import Rank, current, report
 from dask_rig.gang.shard import Shard
@@ -10,6 +10,7 @@ __all__ = [
     "Gang",
     "GangCancelledError",
     "GangError",
+    "GangInterruptedError",
     "GangTimeoutError",
     "Rank",
     "Report",

@@ -20,15 +20,16 @@ from distributed.comm.core import Comm
 from dask_rig._upstream import distributed as upstream
 from dask_rig.background import Background
 from dask_rig.gang import rank as rank_module
-from dask_rig.gang.messages import Exit, Master, RankSetup, Result
+from dask_rig.gang.messages import Exit, Master, Notice, RankSetup, Result, ShowStack, Stack, StopAt
 from dask_rig.machine import amd_masks, nvidia
-from dask_rig.process import child
+from dask_rig.process import child, stacks
 from dask_rig.process.channel import Channel
 from dask_rig.process.inheritance import Inheritance
-from dask_rig.process.messages import Ended, Keep, Kill, Limit, Linger, Start
+from dask_rig.process.messages import Ended, Keep, Kill, Limit, Linger, Start, Started
 from dask_rig.process.shared_page import new_page_file
 from dask_rig.process.trees import describe_exit
 from dask_rig.store import Store
+from dask_rig.worker import current
 from dask_rig.worker.current import here
 
 # A rank is ended at this much of its worker's limit, before the worker would be.
@@ -36,6 +37,9 @@ _MEMORY_FRACTION = 0.9
 _EXIT_SECONDS = 1.5
 # For the programs that a successful rank leaves running. Most are helpers that end with it.
 LINGER_SECONDS = 5.0
+# A rank that takes longer to give its stack has a thread that holds the GIL.
+_ANSWER_SECONDS = 0.7
+_ORDERS = {kind.__name__: kind for kind in (Master, Notice, StopAt, ShowStack)}
 _SHARERS_CAPS = ("CUPY_GPU_MEMORY_LIMIT", "XLA_CLIENT_MEM_FRACTION")
 
 
@@ -72,7 +76,7 @@ async def _serve(worker: Worker, comm: Comm) -> None:
                         await ranks[-1].start()
                 else:
                     for process in ranks:
-                        process.channel.send(Master(message["host"], message["port"]))
+                        process.tell(_ORDERS[message["kind"]](*message["fields"]))
                 message = await comm.read()
             has_succeeded = message["has_succeeded"]
         finally:
@@ -104,6 +108,9 @@ class _RankProcess:
         self._has_reported = False
         self._background = Background("following a rank")
         self._following: asyncio.Future[None] | None = None
+        self._pid: int | None = None
+        self._has_answered = asyncio.Event()
+        self._stacks_file = os.path.join(worker.local_directory, f"rank-{uuid.uuid4().hex}.stacks")
 
     async def start(self) -> None:
         environ = await asyncio.to_thread(self._environ)
@@ -116,10 +123,11 @@ class _RankProcess:
             os.close(page_file)
             for _, far_end in pairs:
                 far_end.close()
-        self._keeper, self.channel = [await Channel(pair[0]).on_loop() for pair in pairs[:2]]
+        self._keeper, self._channel = [await Channel(pair[0]).on_loop() for pair in pairs[:2]]
         title = f"{here().name}, rank {self._order['rank']}"
         self._keeper.send(Keep(title, environ, "rank"))
         self._keeper.send(Limit(self._memory_limit()))
+        assert current.options is not None
         setup = RankSetup(
             config=cloudpickle.dumps(dask.config.config),
             call=self._call,
@@ -129,10 +137,25 @@ class _RankProcess:
             is_sharing=self._order["is_sharing"],
             host=self._worker.ip,
             scheduler=(self._worker.scheduler.address, self._worker.security),
+            stacks_file=self._stacks_file,
+            drain_timeout=current.options.drain_timeout,
         )
         main = cloudpickle.dumps(functools.partial(rank_module.main, setup))
-        self.channel.send(Start(Inheritance.of_this_process(environ, here().cpus), main))
+        self._channel.send(Start(Inheritance.of_this_process(environ, here().cpus), main))
         self._following = self._background.start(self._follow(pairs[2][0], pairs[3][0]))
+
+    def tell(self, order: tuple[object, ...]) -> None:
+        self._channel.send(order)
+        if isinstance(order, ShowStack):
+            self._has_answered.clear()
+            self._background.start(self._dump_unless_answered())
+
+    async def _dump_unless_answered(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._has_answered.wait(), _ANSWER_SECONDS)
+        if self._pid is not None and not self._has_answered.is_set():
+            text = await asyncio.to_thread(stacks.dump_from_file, self._pid, self._stacks_file)
+            await self._send("stack", text=text)
 
     def _environ(self) -> dict[str, str]:
         slot, ip = here(), self._worker.ip
@@ -168,14 +191,16 @@ class _RankProcess:
         if self._has_reported:
             linger = LINGER_SECONDS if has_succeeded else 0
             self._keeper.send(Linger(linger))
-            self.channel.send(Exit())
+            self._channel.send(Exit())
             await asyncio.wait([self._following], timeout=_EXIT_SECONDS + linger)
         self._has_reported = True
         self._keeper.send(Kill())
         await asyncio.wait([self._following], timeout=_EXIT_SECONDS)
         self._background.cancel()
         self._keeper.close()
-        self.channel.close()
+        self._channel.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self._stacks_file)
 
     async def _send(self, op: str, **fields: Any) -> None:
         with contextlib.suppress(OSError):
@@ -190,8 +215,10 @@ class _RankProcess:
         try:
             report = Ended(None)
             async for message in self._keeper:
-                if isinstance(message, Ended):
-                    report = message
+                if isinstance(message, Started):
+                    self._pid = message.child
+                elif isinstance(message, Ended):
+                    report, self._pid = message, None
                     break
             # Its last messages come first, but a death must not wait behind a flood of them.
             await asyncio.wait([relays], timeout=0.1)
@@ -209,8 +236,10 @@ class _RankProcess:
             await asyncio.gather(relays, return_exceptions=True)
 
     async def _relay_messages(self) -> None:
-        async for message in self.channel:
+        async for message in self._channel:
             self._has_reported |= isinstance(message, Result)
+            if isinstance(message, Stack):
+                self._has_answered.set()
             await self._send(type(message).__name__.lower(), **message._asdict())
 
     async def _relay_output(self, stream: str, source: socket.socket) -> None:

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
+import math
 import pickle
-from collections.abc import Sequence
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from distributed import Scheduler, connect
 from distributed.comm.core import Comm
 
-from dask_rig.gang import placement
+from dask_rig.background import unless
+from dask_rig.gang import placement, stacks
 from dask_rig.gang.agent import LINGER_SECONDS, install_agent
 from dask_rig.gang.double_split import split_again
-from dask_rig.gang.messages import GangSpec
+from dask_rig.gang.messages import GangSpec, Master, Notice, ShowStack, StopAt
 from dask_rig.gang.placement import RankSlot
 from dask_rig.gang.queue import listed
 from dask_rig.gang.sharding import ShardPlan
@@ -20,12 +23,24 @@ from dask_rig.gang.sharding import ShardPlan
 # A rank's death makes its peers raise, and their errors can reach us first.
 _CAUSE_SECONDS = 0.3
 _ENDING_SECONDS = 4.0
+_STACKS_SECONDS = 3.0
+# A long grace time is of no use to ranks that show no sign of looking for a notice.
+_UNWATCHED_SECONDS = 20.0
+_NO_STACK = "Its worker does not answer: it may be frozen, or a task may hold its GIL."
 
 
 class Failure(Exception):
     def __init__(self, message: str, can_retry: bool = False, **details: Any) -> None:
         super().__init__(message)
         self.can_retry, self.details = can_retry, {"message": message, **details}
+
+
+class Interruption(Failure):
+    """The ranks had notice, looked for it, and returned."""
+
+
+class NotStarted(Exception):
+    """A notice came before the function was called."""
 
 
 class Attempt:
@@ -48,7 +63,15 @@ class Attempt:
         self._not_held = set(self._workers)
         #: For each rank that has returned, what its exit waits for. None once that is over.
         self._exits: dict[int, str | None] = {}
-        self._exit_limit = asyncio.timeout(None)
+        #: Of the first notice, as the start of a sentence.
+        self._notice: str | None = None
+        self._is_watching = False
+        self._counted_calls: dict[int, int] = {}
+        self._stacks: dict[int, str] = {}
+        self._has_all_stacks, self._asking_for_stacks = asyncio.Event(), asyncio.Lock()
+        self._has_started, self._has_ended = False, asyncio.Event()
+        # By the monotonic clock. A limit counts from each, once it has happened.
+        self._progressed_at = self._returned_at = self._noticed_at = self._grace_ends_at = math.inf
         #: Of each dataset that a library has split, from the first rank to do so.
         self._fingerprints: dict[int, str] = {}
 
@@ -59,7 +82,7 @@ class Attempt:
             return f"GPU tasks are finishing, or results are spilling, on {listed(names)}"
         if (rank := self._slowest_to_exit()) is not None:
             return f"rank {rank} has returned, and waits for {self._exits[rank]}"
-        return None
+        return self._notice and f"{self._notice}, and the ranks have notice to stop"
 
     def _slowest_to_exit(self) -> int | None:
         """Only once all have returned, since a rank's thread may be waiting for the others."""
@@ -77,31 +100,122 @@ class Attempt:
                 await self._next("held")
             await self._start_ranks(plans)
             master = await self._next("master")
-            await self._tell_all({"op": "go", "host": master["host"], "port": master["port"]})
+            self._has_started, self._progressed_at = True, time.monotonic()
+            await self._tell_ranks(Master(master["host"], master["port"]))
             await self._client.write({"op": "started", "size": len(self._slots)})
             results = await self._results()
             has_succeeded = True
-            return results
+            return self._values_of(results)
         finally:
-            await self._end(listeners, has_succeeded)
+            try:
+                await self._end(listeners, has_succeeded)
+            finally:
+                self._has_ended.set()
 
-    async def _results(self) -> list[bytes]:
+    async def _results(self) -> list[dict[str, Any]]:
         results = {}
-        try:
-            async with self._exit_limit:
-                for _ in self._slots:
-                    message = await self._next("result")
-                    results[message["rank"]], self._exits[message["rank"]] = message["value"], None
-        except TimeoutError:
-            if (rank := self._slowest_to_exit()) is None:
-                raise
-            raise self._failure(
-                rank,
-                f"returned, but was still waiting for {self._exits[rank]} after "
-                f"{self._spec.exit_timeout:g} s, so that work was cut off; end it before "
-                "returning, make it a daemon if it need not finish, or raise exit_timeout",
-            ) from None
+        for _ in self._slots:
+            message = await self._next("result")
+            results[message["rank"]], self._exits[message["rank"]] = message, None
         return [results[rank] for rank in sorted(results)]
+
+    def _values_of(self, results: Sequence[dict[str, Any]]) -> list[bytes]:
+        if all(result["value"] is not None for result in results):
+            return [result["value"] for result in results]
+        head = f"the gang was interrupted: {self._notice or 'a rank got SIGTERM'}"
+        if self._is_watching:
+            raise Interruption(head, is_interrupted=True)
+        raise Failure(
+            f"{head}, and the ranks then returned without having looked for that notice, so their "
+            "work may be unfinished; give retries, or check gang.current().should_stop()",
+            can_retry=True,
+            is_interrupted=True,
+        )
+
+    async def interrupt(self, why: str, seconds: float) -> None:
+        """Give the ranks that long to return. This returns once they are gone."""
+        notice = {"op": "notice", "why": why, "seconds": seconds}
+        await unless(self._has_ended.wait(), self._inbox.put(("", notice)))
+        await self._has_ended.wait()
+
+    async def _give_notice(self, why: str, seconds: float) -> None:
+        if not self._has_started:
+            raise NotStarted
+        now = time.monotonic()
+        if self._notice is None:
+            self._notice, self._noticed_at, self._grace_ends_at = why, now, now
+            await self._tell_ranks(Notice())
+            await self._client.write({"op": "stopping", "why": why, "seconds": seconds})
+        # A worker that has less time than another ends the attempt by leaving.
+        self._grace_ends_at = max(self._grace_ends_at, now + seconds)
+
+    async def _agree_on_step(self, rank: int, calls: int) -> None:
+        self._counted_calls[rank] = calls
+        if len(self._counted_calls) == len(self._slots):
+            await self._tell_ranks(StopAt(max(self._counted_calls.values()) + 1))
+
+    async def stacks(self, all_threads: bool = False) -> str | None:
+        """Of every rank, with like ones grouped. None unless the ranks are running."""
+        async with self._asking_for_stacks:
+            if not self._has_started or self._has_ended.is_set():
+                return None
+            self._stacks.clear()
+            self._has_all_stacks.clear()
+            await self._tell_ranks(ShowStack(all_threads))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_STACKS_SECONDS):
+                    await unless(self._has_ended.wait(), self._has_all_stacks.wait())
+            if self._has_ended.is_set():
+                return None
+            found = [self._stacks.get(rank, _NO_STACK) for rank in range(len(self._slots))]
+            return stacks.describe(found, [slot.hostname for slot in self._slots])
+
+    def _next_limit(self) -> tuple[float, Callable[[], Awaitable[None]]]:
+        """When it is, and what ends the attempt then."""
+        spec = self._spec
+        limits = [(self._grace_ends_at, self._fail_after_grace)]
+        if not self._is_watching and self._returned_at == math.inf:
+            limits.append((self._noticed_at + _UNWATCHED_SECONDS, self._fail_after_grace))
+        if spec.exit_timeout is not None and self._slowest_to_exit() is not None:
+            limits.append((self._returned_at + spec.exit_timeout, self._fail_to_exit))
+        # Ranks that are saving, or exiting, have the other limits.
+        if spec.stall and self._notice is None and self._returned_at == math.inf:
+            limits.append((self._progressed_at + spec.stall, self._fail_if_stalled))
+        return min(limits, key=lambda limit: limit[0])
+
+    async def _fail_after_grace(self) -> None:
+        fix = "save and return when gang.current().should_stop() is true"
+        fix = "save sooner or faster, or raise drain_timeout" if self._is_watching else fix
+        raise Failure(
+            f"the gang was interrupted: {self._notice}, and the ranks had not ended "
+            f"{time.monotonic() - self._noticed_at:.0f} s after their notice; {fix}",
+            can_retry=True,
+            is_interrupted=True,
+            stacks=await self.stacks(),
+        )
+
+    async def _fail_to_exit(self) -> None:
+        rank = self._slowest_to_exit()
+        assert rank is not None
+        raise self._failure(
+            rank,
+            f"returned, but was still waiting for {self._exits[rank]} after "
+            f"{self._spec.exit_timeout:g} s, so that work was cut off; end it before "
+            "returning, make it a daemon if it need not finish, or raise exit_timeout",
+            stacks=await self.stacks(all_threads=True),
+        )
+
+    async def _fail_if_stalled(self) -> None:
+        """If it was the scheduler that stood still, reports arrive ahead of the stacks."""
+        progressed_at, found = self._progressed_at, await self.stacks()
+        if self._progressed_at == progressed_at:
+            raise Failure(
+                f"the gang stalled: no rank has reported for {self._spec.stall:g} s; if it is only "
+                "slow, call gang.report more often, or raise stall",
+                can_retry=True,
+                is_stalled=True,
+                stacks=found,
+            )
 
     def lose(self, address: str) -> None:
         if link := self._links.get(address):
@@ -115,9 +229,20 @@ class Attempt:
                 await comm.write({"op": "rig_gang", "reply": False})
                 self._comms[address] = comm
                 while True:
-                    await self._inbox.put((address, await comm.read()))
+                    await self._take(address, await comm.read())
             finally:
                 comm.abort()
+
+    async def _take(self, address: str, message: dict[str, Any]) -> None:
+        """What `stacks` needs does not wait in the inbox, whose reader may be its caller."""
+        if message["op"] in ("report", "progress") and self._has_started:
+            self._progressed_at = time.monotonic()
+        if message["op"] == "stack":
+            self._stacks[message["rank"]] = message["text"]
+            if len(self._stacks) == len(self._slots):
+                self._has_all_stacks.set()
+        else:
+            await self._inbox.put((address, message))
 
     async def _report_loss(self, address: str) -> None:
         await asyncio.gather(self._links[address], return_exceptions=True)
@@ -127,6 +252,9 @@ class Attempt:
     async def _tell_all(self, message: dict[str, Any]) -> None:
         for address in list(self._comms):
             await self._tell(address, message)
+
+    async def _tell_ranks(self, order: tuple[object, ...]) -> None:
+        await self._tell_all({"op": "order", "kind": type(order).__name__, "fields": list(order)})
 
     async def _tell(self, address: str, message: dict[str, Any]) -> None:
         with contextlib.suppress(OSError):  # Its listener will say that it has gone.
@@ -156,7 +284,7 @@ class Attempt:
     async def _next(self, op: str) -> dict[str, Any]:
         """The next message of that kind, passing on what is for the client."""
         while True:
-            address, message = await self._inbox.get()
+            address, message = await self._within_limits()
             self._not_held.discard(address)
             if message["op"] == op:
                 return message
@@ -172,7 +300,24 @@ class Attempt:
                 self._note_exit(message["rank"], message["unfinished"])
             elif message["op"] == "datasetsplit":
                 self._compare_datasets(message)
+            elif message["op"] == "notice":
+                await self._give_notice(message["why"], message["seconds"])
+            elif message["op"] == "terminated":
+                await self._give_notice(f"rank {message['rank']} got SIGTERM", message["seconds"])
+            elif message["op"] == "watching":
+                self._is_watching = True
+            elif message["op"] == "counted":
+                await self._agree_on_step(message["rank"], message["calls"])
             await self._pass_on(message)
+
+    async def _within_limits(self) -> tuple[str, dict[str, Any]]:
+        while True:
+            when, fail = self._next_limit()
+            if (left := when - time.monotonic()) <= 0:
+                await fail()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if left == math.inf else left):
+                    return await self._inbox.get()
 
     async def _pass_on(self, message: dict[str, Any]) -> None:
         if message["op"] in ("output", "report", "outlasted"):
@@ -180,9 +325,8 @@ class Attempt:
 
     def _note_exit(self, rank: int, unfinished: str) -> None:
         self._exits[rank] = unfinished
-        seconds, is_last = self._spec.exit_timeout, len(self._exits) == len(self._slots)
-        if is_last and seconds is not None and self._exit_limit.when() is None:
-            self._exit_limit.reschedule(asyncio.get_running_loop().time() + seconds)
+        if len(self._exits) == len(self._slots):
+            self._returned_at = min(self._returned_at, time.monotonic())
 
     def _compare_datasets(self, split: dict[str, Any]) -> None:
         own = split["fingerprint"]

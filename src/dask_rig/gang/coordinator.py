@@ -9,7 +9,7 @@ import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,20 +17,23 @@ from dask.utils import format_time
 from distributed import Scheduler, Status
 from distributed.comm.core import Comm
 
-from dask_rig import extension
+from dask_rig import demand, extension
 from dask_rig._upstream.scheduler_records import is_serving
 from dask_rig.errors import printable
 from dask_rig.gang import placement, queue, sharding
-from dask_rig.gang.attempt import Attempt, Failure
+from dask_rig.gang.attempt import Attempt, Failure, Interruption, NotStarted
 from dask_rig.gang.messages import GangSpec
 from dask_rig.gang.placement import RankSlot
 from dask_rig.gang.sharding import CollectionInfo
+from dask_rig.launch.notices import GANGS_PART
 from dask_rig.planning.records import counted
 
 WAITING_FOR_DATA = "its data is being computed"
 _POLL_SECONDS = 0.05
+# How long after its ranks' time a worker that was to leave may take to go.
+_LEAVING_SECONDS = 10.0
 _ACTIVITIES = "dask-rig-activities"
-_MOST_RECENT, _MOST_CHARACTERS = 20, 2000
+_MOST_RECENT, _MOST_CHARACTERS, _MOST_STACK_CHARACTERS = 20, 2000, 8000
 
 
 @dataclass(eq=False)
@@ -50,10 +53,14 @@ class _GangState:
     #: When the cluster was last large enough for it.
     short_since: float = 0.0
     submitted_at: float = field(default_factory=time.time)
-    #: Why each attempt but the latest failed.
+    #: Why each attempt but the latest ended.
     retries: list[str] = field(default_factory=list)
+    #: How many of those were interruptions, which use up no retry.
+    interruptions: int = 0
     #: Why its client gave it up, as for `timeout`. That is a failure, and no cancellation.
     client_error: str | None = None
+    #: Of its ranks at that moment.
+    stacks: str | None = None
 
     @property
     def request(self) -> queue.GangRequest:
@@ -72,7 +79,7 @@ class _GangState:
 
 
 class Coordinator(extension.Part):
-    name = "dask-rig-gangs"
+    name = GANGS_PART
     tick_seconds = _POLL_SECONDS
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -80,6 +87,8 @@ class Coordinator(extension.Part):
         self._gangs: list[_GangState] = []
         #: As activities, the latest first.
         self._recent: deque[dict[str, Any]] = deque(maxlen=_MOST_RECENT)
+        #: Until when each of these workers takes no rank. They may not yet say that they leave.
+        self._leaving: dict[str, float] = {}
 
     def restart(self, scheduler: Scheduler) -> None:
         """A scheduler empties its metadata when it restarts."""
@@ -89,7 +98,30 @@ class Coordinator(extension.Part):
         self.scheduler.set_metadata([_ACTIVITIES, "recent_gangs"], list(self._recent))
 
     def handlers(self) -> Mapping[str, Callable[..., Any]]:
-        return {"rig_gang": self._serve}
+        return {"rig_gang": self._serve, "rig_stop_gangs": self.stop_gangs}
+
+    async def stop_gangs(self, workers: Sequence[str] | None, seconds: float) -> bool:
+        """Give notice to the gangs on these workers, or on any, and wait. False if none runs."""
+        known, stops = self.scheduler.workers, []
+        leaving = set(known) if workers is None else known.keys() & workers
+        self._leaving.update(dict.fromkeys(leaving, time.monotonic() + seconds + _LEAVING_SECONDS))
+        for gang in self._gangs:
+            own = leaving.intersection(at for slot in gang.slots for at in slot.workers)
+            if own and gang.attempt is None:
+                gang.slots = ()
+            elif own and gang.attempt is not None:
+                names = queue.listed([str(known[at].name) for at in own])
+                why = (
+                    f"workers {names} are leaving" if len(own) > 1 else f"worker {names} is leaving"
+                )
+                stops.append(gang.attempt.interrupt(why, seconds))
+        return bool(await asyncio.gather(*stops))
+
+    async def stacks(self, all_threads: bool) -> dict[str, str]:
+        """Of the gangs that are running, by label."""
+        attempts = {gang.request.label: gang.attempt for gang in self._gangs if gang.attempt}
+        found = await asyncio.gather(*(each.stacks(all_threads) for each in attempts.values()))
+        return {label: text for label, text in zip(attempts, found, strict=True) if text}
 
     def tick(self) -> None:
         if self._gangs:
@@ -104,8 +136,16 @@ class Coordinator(extension.Part):
         wanted = math.ceil(sum(share if each.is_sharing else each.size or 1 for each in requests))
         return sum(map(is_serving, self.scheduler.workers.values())) + wanted - whole
 
+    def demands(self, seconds: float) -> Iterator[demand.Demand]:
+        for gang in self._gangs:
+            if gang.is_queued or gang.slots:
+                yield demand.Demand(
+                    "sharing rank" if gang.spec.is_sharing else "rank", gang.size or 1
+                )
+
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         """A frozen worker's connection stays open after the scheduler has given it up."""
+        self._leaving.pop(worker, None)
         for gang in self._gangs:
             if gang.attempt is not None:
                 gang.attempt.lose(worker)
@@ -115,10 +155,11 @@ class Coordinator(extension.Part):
         return [worker for worker in workers if worker.address not in held]
 
     def _workers(self) -> dict[str, dict[str, Any]]:
+        now = time.monotonic()
         return {
             address: {**worker.extra["rig"], "name": str(worker.name), "host": worker.host}
             for address, worker in self.scheduler.workers.items()
-            if "rig" in worker.extra and is_serving(worker)
+            if "rig" in worker.extra and is_serving(worker) and self._leaving.get(address, 0) < now
         }
 
     def _holders(self) -> dict[str, str]:
@@ -138,10 +179,10 @@ class Coordinator(extension.Part):
         if isinstance(outcome, Failure):
             outcome = {"op": "failed", **outcome.details}
         elif isinstance(outcome, asyncio.CancelledError):
-            outcome = {"op": "cancelled"}
+            outcome = {"op": "cancelled", "stacks": gang.stacks}
         elif isinstance(outcome, BaseException):
             outcome = {"op": "failed", "message": f"the gang could not be run: {outcome!r}"}
-        self._recent.appendleft(_ended_activity(gang, outcome["op"], outcome.get("message")))
+        self._recent.appendleft(_ended_activity(gang, outcome))
         self._publish_recent()
         with contextlib.suppress(OSError):
             await comm.write(outcome)
@@ -152,20 +193,21 @@ class Coordinator(extension.Part):
     async def _run(self, client: Comm, gang: _GangState) -> dict[str, Any]:
         self._gangs.append(gang)
         try:
-            number, plans = 0, None
+            plans = None
             while True:
                 await self._wait_for_slots(gang)
                 # Once only, so that a retry goes on from its checkpoint with the same rows.
                 plans = plans or self._plan_shards(gang)
+                number = len(gang.retries)
                 gang.attempt = Attempt(self.scheduler, client, gang.spec, gang.slots, number)
                 try:
                     return {"op": "finished", "results": await gang.attempt.run(plans)}
+                except NotStarted:
+                    pass
                 except Failure as failure:
-                    if number == gang.spec.retries or not failure.can_retry:
-                        raise
-                    gang.retries.append(str(failure)[:_MOST_CHARACTERS])
+                    _count_retry(gang, failure)
                     await client.write({"op": "retrying", **failure.details})
-                gang.slots, gang.attempt, gang.since, number = (), None, time.time(), number + 1
+                gang.slots, gang.attempt, gang.since = (), None, time.time()
         finally:
             self._gangs.remove(gang)
             self._schedule()
@@ -208,10 +250,14 @@ class Coordinator(extension.Part):
 
     def _schedule(self) -> None:
         if queued := [gang for gang in self._gangs if gang.is_queued]:
-            requests = [gang.request for gang in queued]
+            has_gpus = demand.has_gpu_pool(self.scheduler)
+            requests = [
+                g.request._replace(needs_gpu=has_gpus and not g.spec.workers) for g in queued
+            ]
             decisions = queue.schedule(requests, self._workers(), self._holders())
-            for gang, decision in zip(queued, decisions, strict=True):
-                _apply(decision, gang)
+            for gang, request, decision in zip(queued, requests, decisions, strict=True):
+                coming = demand.groups_coming(self.scheduler, with_gpus=request.needs_gpu)
+                _apply(decision, gang, coming > 0)
         for gang in self._gangs:
             if gang.attempt is not None:
                 gang.explain(gang.attempt.delay())
@@ -221,16 +267,33 @@ class Coordinator(extension.Part):
         )
 
 
-def _apply(decision: queue.Decision, gang: _GangState) -> None:
-    """Only time in a cluster that is too small counts against `wait`."""
+def _count_retry(gang: _GangState, failure: Failure) -> None:
+    """Raises the gang's error, if it may not start again."""
+    if not isinstance(failure, Interruption):
+        if len(gang.retries) - gang.interruptions == gang.spec.retries or not failure.can_retry:
+            raise failure
+    elif gang.interruptions == gang.spec.max_interruptions:
+        raise Failure(
+            f"{failure}; it has used up max_interruptions={gang.interruptions}, so raise that, or "
+            "run it again from its checkpoint",
+            is_interrupted=True,
+        )
+    else:
+        gang.interruptions += 1
+    gang.retries.append(str(failure)[:_MOST_CHARACTERS])
+
+
+def _apply(decision: queue.Decision, gang: _GangState, are_workers_coming: bool) -> None:
+    """Only time in a cluster that is too small, and is not about to grow, counts against `wait`."""
     assert gang.admitted is not None
     gang.size, gang.slots, wait = decision.size, decision.slots, gang.spec.wait
-    gang.explain(decision.reason or None)
+    is_growing = are_workers_coming and decision.fix is not None
+    gang.explain(decision.reason + "; more workers are on their way" * is_growing or None)
     if decision.slots:
         gang.admitted.set_result(None)
     elif decision.is_refused:
         gang.admitted.set_exception(Failure(f"{decision.reason}; {decision.fix}"))
-    elif decision.fix is None:
+    elif decision.fix is None or is_growing:
         gang.short_since = time.monotonic()
     elif time.monotonic() - gang.short_since > wait:
         head = f"a gang of {decision.size or 'any size'} cannot start: after {wait:g} s"
@@ -244,12 +307,14 @@ def _waiting_activity(gang: _GangState) -> dict[str, Any]:
     return {"text": printable(text, keep=""), **facts, "reason": gang.reason, "since": gang.since}
 
 
-def _ended_activity(gang: _GangState, outcome: str, error: str | None) -> dict[str, Any]:
+def _ended_activity(gang: _GangState, last_message: Mapping[str, Any]) -> dict[str, Any]:
+    outcome, error = last_message["op"], last_message.get("message")
     if outcome == "cancelled" and gang.client_error:
         outcome, error = "failed", gang.client_error
     now, retries, error = time.time(), len(gang.retries), error and error[:_MOST_CHARACTERS]
     text = f"Gang {gang.request.label}: {outcome} after {format_time(now - gang.submitted_at)}"
     text += f", with {retries} {'retry' if retries == 1 else 'retries'}" * bool(retries)
+    stacks = (last_message.get("stacks") or "")[:_MOST_STACK_CHARACTERS]
     return {
         "text": f"{text}; {error}" if error else text,
         "id": gang.spec.id,
@@ -257,7 +322,7 @@ def _ended_activity(gang: _GangState, outcome: str, error: str | None) -> dict[s
         "outcome": outcome,
         "seconds": now - gang.submitted_at,
         "ended_at": now,
-        "error": error,
+        "error": f"{error}\n\n{stacks}" if stacks else error,
         "retries": gang.retries,
         "size": gang.size,
     }
@@ -268,6 +333,8 @@ async def _listen(client: Comm, gang: _GangState) -> None:
     while (message := await client.read())["op"] == "measured":
         gang.sources = [CollectionInfo(*source) for source in message["sources"]]
     gang.client_error = message.get("error")
+    if gang.client_error and gang.attempt is not None:
+        gang.stacks = await gang.attempt.stacks()
 
 
 async def _tell_reasons(client: Comm, gang: _GangState) -> None:

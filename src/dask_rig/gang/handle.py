@@ -26,6 +26,7 @@ from dask_rig._upstream import patches
 from dask_rig.errors import (
     GangCancelledError,
     GangError,
+    GangInterruptedError,
     GangTimeoutError,
     OptionError,
     RigWarning,
@@ -43,7 +44,7 @@ from dask_rig.gang.sharding import SPLITS
 from dask_rig.options import values
 from dask_rig.script import startup
 
-_ENDING_SECONDS = 10.0
+_ENDING_SECONDS = 15.0
 # Each has a connection from the client's pool of 512, and needs another now and then.
 _MOST_AT_SCHEDULER = 256
 _NOT_A_FUTURE = "a gang is not a Dask future; use gang.wait, gang.as_completed or gang.gather"
@@ -181,6 +182,7 @@ class Gang(concurrent.futures.Future[list[Any]]):
         self, spec: GangSpec, data: partitions.Data | None, timeout: float | None
     ) -> list[Any]:
         self._comm: Comm | None = None
+        self._stacks: str | None = None
         following = asyncio.ensure_future(self._follow(spec, data))
         cancelled = asyncio.ensure_future(self._cancel_wanted.wait())
         try:
@@ -202,9 +204,8 @@ class Gang(concurrent.futures.Future[list[Any]]):
                 self.status = "cancelled"
                 raise GangCancelledError("the gang was cancelled")
             self.status = "failed"
-            raise GangTimeoutError(
-                f"the gang was still {was} after {timeout:g} s{why}; raise timeout"
-            )
+            text = f"the gang was still {was} after {timeout:g} s{why}; raise timeout"
+            raise GangTimeoutError(_paragraphs(text, self._stacks))
         finally:
             self.reason = None
             following.cancel()
@@ -221,6 +222,7 @@ class Gang(concurrent.futures.Future[list[Any]]):
         finally:
             output.flush()
         if message["op"] != "finished":
+            self._stacks = message.get("stacks")
             raise _error_from(message)
         return await asyncio.to_thread(lambda: list(map(deserialize_bytes, message["results"])))
 
@@ -262,7 +264,16 @@ class Gang(concurrent.futures.Future[list[Any]]):
         elif message["op"] == "retrying":
             self.status = "waiting"
             output.flush()
-            print(f"{printable(message['message'])}; starting the gang again", file=sys.stderr)
+            stacks = message.get("stacks") if message.get("is_stalled") else None
+            text = _paragraphs(f"{message['message']}; starting the gang again", stacks)
+            print(printable(text), file=sys.stderr)
+        elif message["op"] == "stopping":
+            text = f"{message['why']}, so the gang has up to {message['seconds']:.0f} s to save"
+            print(printable(text), file=sys.stderr)
+
+
+def _paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 async def _cancel(scheduler: Comm, error: str | None) -> None:
@@ -273,7 +284,9 @@ async def _cancel(scheduler: Comm, error: str | None) -> None:
 
 def _error_from(message: Mapping[str, Any]) -> GangError:
     text = message.get("message", "the scheduler cancelled the gang")
-    error = GangError(f"{text}\n\n{message['traceback']}" if message.get("traceback") else text)
+    kind = GangInterruptedError if message.get("is_interrupted") else GangError
+    kind = GangTimeoutError if message.get("is_stalled") else kind
+    error = kind(_paragraphs(text, message.get("traceback"), message.get("stacks")))
     error.rank, error.host, error.exit_code = map(message.get, ("rank", "host", "exit_code"))
     with contextlib.suppress(Exception):  # Its class may exist only in the rank.
         error.__cause__ = pickle.loads(message["error"])
@@ -285,6 +298,12 @@ def _worker_names(workers: Any) -> list[str]:
     if not (names := sorted(map(values.text, workers if is_many else [workers]))):
         raise ValueError("it names no worker")
     return names
+
+
+def _positive_duration(value: Any) -> float:
+    if not (seconds := values.duration(value)):
+        raise ValueError("expected a time above 0, such as 10m")
+    return seconds
 
 
 def _name_of(fn: Callable[..., Any], args: tuple[Any, ...]) -> str:
@@ -303,7 +322,9 @@ def submit(
     workers: str | int | Iterable[str | int] | None = None,
     whole_gpu: bool = False,
     retries: int = 0,
+    max_interruptions: int = 100,
     timeout: float | str | None = None,
+    stall: float | str | None = None,
     wait: float | str = "60s",
     exit_timeout: float | str | None = "30m",
     **others: Never,
@@ -314,9 +335,11 @@ def submit(
     given: names, addresses or hosts. With `size=1` the rank has one worker's share of a GPU,
     unless `whole_gpu`. `data` is split into a shard per rank: by "rows", nearest first;
     "ordered", the same in every run; or in whole "partitions". After a failure the whole gang
-    starts again, up to `retries` times. `timeout` limits it all; `wait` limits the wait for a
-    cluster that is too small; `exit_timeout`, the wait for threads, child processes and exit
-    handlers once every rank has returned.
+    starts again, up to `retries` times; a stall, which is that long with no report, is a failure.
+    A gang that looks for a notice, as of a pre-emption, and returns, starts again up to
+    `max_interruptions` times. `timeout` limits it all; `wait` limits the wait for a cluster that
+    is too small and has no workers coming; `exit_timeout`, the wait for threads, child processes
+    and exit handlers once every rank has returned.
     """
     for name in others:
         close = nearest(name, inspect.signature(submit).parameters, cutoff=0.8)
@@ -333,6 +356,7 @@ def submit(
     if any(isinstance(value, Future) for value in (*args, *(kwargs or {}).values())):
         raise OptionError("ranks cannot take futures as arguments; pass them as data=[...]")
     size = values.checked("size", values.whole_number(1, 10**6), size)
+    count = values.whole_number(0, 10**6)
     spec = GangSpec(
         id=uuid.uuid4().hex,
         name=_name_of(fn, args),
@@ -343,9 +367,11 @@ def submit(
         is_sharing=not values.checked("whole_gpu", values.boolean, whole_gpu) and size == 1,
         split=values.checked("split", values.one_of(*SPLITS), split) or "rows",
         workers=values.checked("workers", _worker_names, workers),
-        retries=values.checked("retries", values.whole_number(0, 10**6), retries) or 0,
+        retries=values.checked("retries", count, retries) or 0,
         wait=values.checked("wait", values.duration, wait) or 0,
         exit_timeout=values.checked("exit_timeout", values.duration, exit_timeout),
+        stall=values.checked("stall", _positive_duration, stall),
+        max_interruptions=values.checked("max_interruptions", count, max_interruptions) or 0,
     )
     seconds = values.checked("timeout", values.duration, timeout)
     if data is None:

@@ -21,6 +21,8 @@ class GangSpec(NamedTuple):
     retries: int
     wait: float
     exit_timeout: float | None
+    stall: float | None
+    max_interruptions: int
 
 
 class RankSetup(NamedTuple):
@@ -38,6 +40,9 @@ class RankSetup(NamedTuple):
     host: str
     #: Its address, and the keys for it.
     scheduler: tuple[str, Security]
+    #: Where it writes its stacks on a signal.
+    stacks_file: str
+    drain_timeout: float
 
 
 class Master(NamedTuple):
@@ -49,6 +54,45 @@ class Master(NamedTuple):
 
 class Report(NamedTuple):
     values: bytes
+
+
+class Progress(NamedTuple):
+    """As good as a report for `stall`, and not passed on to the client."""
+
+
+class Watching(NamedTuple):
+    """The function has looked for a notice, so it was written to be interrupted."""
+
+
+class Terminated(NamedTuple):
+    """The rank got SIGTERM, so the gang is to stop within that time."""
+
+    seconds: float
+
+
+class Notice(NamedTuple):
+    """To a rank: the gang must stop."""
+
+
+class Counted(NamedTuple):
+    """The answer to that."""
+
+    #: Of `should_stop`, so far.
+    calls: int
+
+
+class StopAt(NamedTuple):
+    """To a rank: from this call on, `should_stop` is true."""
+
+    call: int
+
+
+class ShowStack(NamedTuple):
+    all_threads: bool
+
+
+class Stack(NamedTuple):
+    text: str
 
 
 class DatasetSplit(NamedTuple):
@@ -69,7 +113,8 @@ class Exiting(NamedTuple):
 class Result(NamedTuple):
     """Sent once nothing is left to wait for."""
 
-    value: bytes
+    #: None if the function returned after a notice, since its work may then be half done.
+    value: bytes | None
 
 
 class Raised(NamedTuple):

@@ -19,6 +19,8 @@ class GangRequest(NamedTuple):
     among: tuple[str, ...] | None = None
     #: Whether one worker's share of a GPU will do.
     is_sharing: bool = False
+    #: Whether it waits for a GPU even where there is none yet, rather than take CPU workers.
+    needs_gpu: bool = False
 
 
 class Decision(NamedTuple):
@@ -57,7 +59,7 @@ def schedule(
     by_kind: dict[object, _Candidates] = {}
     first_in_line: dict[object, str] = {}
     for request in requests:
-        if (kind := (request.among, request.is_sharing)) not in by_kind:
+        if (kind := (request.among, request.is_sharing, request.needs_gpu)) not in by_kind:
             by_kind[kind] = _candidates_for(request, workers)
         candidates = by_kind[kind]
         size = request.size or (None if candidates.missing else len(candidates.slots) or None)
@@ -86,6 +88,7 @@ def _candidates_for(request: GangRequest, workers: Mapping[str, Mapping[str, Any
     wanted = set(request.among or ())
     among = {at for at, names in known_as.items() if names & wanted} if wanted else None
     slots = placement.slots_of(workers, among, request.is_sharing)
+    slots = [slot for slot in slots if slot.uuid or not request.needs_gpu]
     missing = sorted(wanted.difference(*known_as.values()))
     return _Candidates(slots, [slot for slot in slots if not slot.is_locked], missing)
 
@@ -133,7 +136,7 @@ def _why_blocked(
 
 
 def _unit(request: GangRequest, slots: Sequence[RankSlot]) -> str:
-    if not (slots and slots[0].uuid):
+    if not (request.needs_gpu or (slots and slots[0].uuid)):
         return "dask-rig worker"
     return "GPU worker" if request.is_sharing else "GPU"
 

@@ -5,24 +5,44 @@ import itertools
 import math
 import os
 import pickle
+import queue
+import select
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 import dask.config
 from distributed.protocol.serialize import serialize_bytes
 
-from dask_rig.errors import GangError
+from dask_rig.errors import GangError, name_the_host
 from dask_rig.gang import double_split
-from dask_rig.gang.messages import Exiting, Master, Raised, RankSetup, Report, Result
+from dask_rig.gang.messages import (
+    Counted,
+    Exiting,
+    Master,
+    Notice,
+    Progress,
+    Raised,
+    RankSetup,
+    Report,
+    Result,
+    ShowStack,
+    Stack,
+    StopAt,
+    Terminated,
+    Watching,
+)
 from dask_rig.gang.shard import Shard
 from dask_rig.gang.sharding import PartitionSlice, ShardPlan
+from dask_rig.gang.stopping import SigtermWatch, Stopping
 from dask_rig.import_hooks import when_imported
+from dask_rig.process import stacks
 from dask_rig.process.channel import Channel
 from dask_rig.rows import library_of
 from dask_rig.script import startup
@@ -32,6 +52,7 @@ from dask_rig.worker.current import here
 
 # A rank that takes this long to exit says why.
 _SLOW_EXIT_SECONDS = 10
+_PROGRESS_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -39,12 +60,27 @@ class Rank:
     rank: int
     local_rank: int
     size: int
-    #: 0 at first, and one more on each retry.
+    #: 0 at first, and one more each time that the gang starts again.
     attempt: int
     #: This rank's part of `data`, or None.
     shard: Shard | None
     #: The number of ranks on its host.
     local_size: int = 1
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the gang has notice to save and return, as at a pre-emption.
+
+        The ranks get it moments apart. Those that take steps together use `should_stop`.
+        """
+        return _watch("stopping").has_notice
+
+    def should_stop(self) -> bool:
+        """Whether to save and return now. Call it once in each step, in every rank.
+
+        After a notice it becomes true at the same call in all the ranks.
+        """
+        return _watch("should_stop").should_stop()
 
 
 @dataclass
@@ -53,6 +89,9 @@ class _State:
     worker: Channel | None = None
     pid: int = 0
     rendezvous: Any = None
+    stopping: Stopping = field(default_factory=Stopping)
+    is_watching: bool = False
+    progressed_at: float = -math.inf
 
 
 _state = _State()
@@ -66,12 +105,35 @@ def current() -> Rank:
     return _state.rank
 
 
+def is_rank() -> bool:
+    return _state.pid == os.getpid()
+
+
 def report(**values: Any) -> None:
     """Send values to the client's stream of reports. One-element tensors go as numbers."""
-    current()
-    if os.getpid() != _state.pid:
-        raise GangError("gang.report works in the rank itself, not in its child processes")
+    _require_the_rank("gang.report")
     _send(Report(serialize_bytes(_plain(values), on_error="raise")))
+
+
+def note_progress() -> None:
+    """For a training loop of ours, so that `stall` needs no reports from the user."""
+    if (now := time.monotonic()) > _state.progressed_at + _PROGRESS_SECONDS:
+        _state.progressed_at = now
+        _send(Progress())
+
+
+def _watch(what: str) -> Stopping:
+    _require_the_rank(what)
+    if not _state.is_watching:
+        _state.is_watching = True
+        _send(Watching())
+    return _state.stopping
+
+
+def _require_the_rank(what: str) -> None:
+    current()
+    if not is_rank():
+        raise GangError(f"{what} works in the rank itself, not in its child processes")
 
 
 def _plain(value: Any) -> Any:
@@ -89,14 +151,14 @@ def _plain(value: Any) -> Any:
 
 def _send(message: tuple[object, ...]) -> None:
     assert _state.worker is not None
-    if os.getpid() == _state.pid:
+    if is_rank():
         with _sending:
             _state.worker.send(message)
 
 
 def main(setup: RankSetup, worker: Channel, _: object) -> int:
     # These need Linux. A gang's client imports this module, and may be elsewhere.
-    from dask_rig.process import heap, open_files
+    from dask_rig.process import child, heap, open_files
     from dask_rig.transfer import same_host
 
     for stream in (sys.stdout, sys.stderr):
@@ -111,6 +173,18 @@ def main(setup: RankSetup, worker: Channel, _: object) -> int:
     rank, local_rank, size, attempt, local_size = (int(os.environ[name]) for name in names)
     _state.rank = Rank(rank, local_rank, size, attempt, _shard_of(rank, setup), local_size)
     _state.worker, _state.pid = worker, os.getpid()
+    orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def on_sigterm() -> None:
+        _state.stopping.has_notice = True
+        _send(Terminated(setup.drain_timeout))
+
+    # Some queues signal every process of a job. That is a notice too.
+    child.on_sigterm(lambda: setattr(_state.stopping, "has_notice", True))
+    sigterm = SigtermWatch(on_sigterm)
+    arguments = worker, sigterm, orders
+    threading.Thread(target=_listen, args=arguments, name="dask-rig", daemon=True).start()
+    stacks.dump_to_file_on_signal(setup.stacks_file, spare_this_thread=True)
     if setup.is_sharing and here().sharers > 1:
         _require(
             "torch", "hold torch to its share of the GPU", lambda: cap_torch(1 / here().sharers)
@@ -123,16 +197,15 @@ def main(setup: RankSetup, worker: Channel, _: object) -> int:
     try:
         if rank == 0:
             _send(Master(setup.host, _host_rendezvous(setup.host)))
-        if (master := worker.receive()) is None:
-            return 1
+        master = orders.get()
         os.environ.update(MASTER_ADDR=master.host, MASTER_PORT=str(master.port))
-        outcome: Result | Raised = Result(serialize_bytes(_call(setup.call), on_error="raise"))
+        outcome: Result | Raised = _result(_call(setup.call), sigterm)
         # A fork that the function made may have returned from it too.
-        if os.getpid() == _state.pid:
+        if is_rank():
             _finish_background_work()
     except BaseException as error:
         outcome = _describe(error)
-    if os.getpid() != _state.pid:
+    if not is_rank():
         return 0
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(ValueError):  # The program may have closed it.
@@ -142,8 +215,32 @@ def main(setup: RankSetup, worker: Channel, _: object) -> int:
         with contextlib.suppress(OSError):
             open_files.flush()  # It is about to be killed, and its log may say why it failed.
     # Leaving now would break the other ranks' connections, and hide who failed first.
-    worker.receive()
+    orders.get()
     return 0
+
+
+def _listen(worker: Channel, sigterm: SigtermWatch, orders: "queue.SimpleQueue[Any]") -> None:
+    """Answers while the function runs. Other messages are for the main thread."""
+    while True:
+        if sigterm.fileno() in select.select([worker.fileno(), sigterm.fileno()], [], [])[0]:
+            sigterm.check()
+            continue
+        match worker.receive():
+            case Notice():
+                _send(Counted(_state.stopping.take_notice()))
+            case StopAt(call):
+                _state.stopping.stop_at(call)
+            case ShowStack(all_threads):
+                _send(Stack(stacks.of_this_process(all_threads)))
+            case None:  # The worker has gone, and the keeper is about to end this process.
+                return
+            case order:
+                orders.put(order)
+
+
+def _result(value: Any, sigterm: SigtermWatch) -> Result:
+    sigterm.check()
+    return Result(None if _state.stopping.has_notice else serialize_bytes(value, on_error="raise"))
 
 
 def _finish_background_work() -> None:
@@ -178,7 +275,7 @@ def _require(module: str, purpose: str, action: Callable[[], None]) -> None:
 
     def act() -> None:
         try:
-            if os.getpid() == _state.pid:
+            if is_rank():
                 action()
         except Exception as error:
             raised, version = _describe(error), getattr(sys.modules[module], "__version__", "")
@@ -239,6 +336,7 @@ def _host_rendezvous(host: str) -> int:
 def _describe(error: BaseException) -> Raised:
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return Raised(f"exited with status {error.code}", exit_code=error.code)
+    name_the_host(error)
     pickled = None
     with contextlib.suppress(Exception):
         pickled = cloudpickle.dumps(error)

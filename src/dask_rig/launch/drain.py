@@ -22,6 +22,7 @@ from distributed import rpc
 from dask_rig import extension
 from dask_rig._upstream.distributed import SchedulerRpc
 from dask_rig.background import Background
+from dask_rig.launch.notices import stop_gangs
 from dask_rig.worker.messages import DRAINING_PART
 
 _BATCH_BYTES, _BATCH_KEYS = 50 * 2**20, 1024
@@ -54,11 +55,13 @@ async def hand_over(
     patience: float = 0.0,
     open_store: OpenStore | None = None,
     scheduler_may_store: bool = True,
+    grace: float = 0.0,
 ) -> str | None:
     """Take these workers out of the cluster, their results first.
 
-    Running tasks get `patience` seconds. With no worker to go to, results go to a handover store,
-    if there is to be one. Returns what went wrong, if anything.
+    Running tasks get `patience` seconds. Gangs get `timeout`, or `grace` if that is longer. With no
+    worker to go to, results go to a handover store, if there is to be one. Returns what went wrong,
+    if anything.
     """
     trouble: str | None = None
     async with rpc(
@@ -68,22 +71,34 @@ async def hand_over(
         async def in_scheduler(sources: Sequence[str]) -> str:
             return str(await scheduler.rig_open_store(sources=sources))
 
+        # Results move while the ranks save, so neither has to wait for the other.
+        grace, began = max(timeout, grace), asyncio.get_running_loop().time()
+        gangs = asyncio.ensure_future(stop_gangs(scheduler, addresses, grace))
+        handover = Handover(scheduler, addresses)
         try:
             try:
                 async with asyncio.timeout(timeout):
                     if open_store is None and scheduler_may_store:
                         can = await scheduler.get_metadata(keys=[CAN_STORE_KEY], default=None)
                         open_store = in_scheduler if can else None
-                    with contextlib.closing(Handover(scheduler, addresses)) as handover:
-                        await _empty(handover, patience, open_store)
+                    await _empty(handover, patience, open_store)
             except TimeoutError:
                 trouble = f"time ran out after {timeout:.3g} s"
+            if await gangs:
+                # Tasks may have finished meanwhile, and workers may have joined.
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout_at(began + grace):
+                        await _empty(handover, 0, open_store)
+                        trouble = None
             async with asyncio.timeout(_GOODBYE_SECONDS):
                 await asyncio.gather(*(unregister(scheduler, at) for at in addresses))
         except OSError as error:
             trouble = trouble or SchedulerUnreachable(
                 f"the scheduler could not be reached ({error!r})"
             )
+        finally:
+            gangs.cancel()
+            handover.close()
     return trouble
 
 

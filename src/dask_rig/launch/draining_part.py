@@ -20,6 +20,7 @@ from dask_rig._upstream.scheduler_records import is_serving
 from dask_rig.errors import RigError
 from dask_rig.launch.drain import CAN_STORE_KEY, confirm_copies
 from dask_rig.launch.handover_store import HandoverStore, default_folder
+from dask_rig.launch.notices import GANGS_PART
 from dask_rig.launch.roles import is_handover_store
 from dask_rig.worker.messages import DRAINING_PART
 
@@ -27,6 +28,8 @@ logger = logging.getLogger("dask_rig")
 
 _PROXY_SECONDS, _CONNECT_SECONDS, _CONFIRMING_SECONDS = 1.0, 2.0, 25.0
 _POLL_SECONDS = 0.01
+# For ranks on a worker that Dask retires, as under the default `drain_timeout`.
+_GRACE_SECONDS = 20.0
 
 
 async def install_from_launcher(
@@ -127,6 +130,9 @@ class Draining(extension.Part):
                         ", ".join(str(each.name) for each in leaving),
                     )
                     return {}
+            if GANGS_PART in self.scheduler.plugins:
+                stop_gangs = self.scheduler.handlers["rig_stop_gangs"]
+                await stop_gangs([each.address for each in leaving], _GRACE_SECONDS)
             return await usual(**asked)
 
         return retire_workers

@@ -15,6 +15,7 @@ from dask_rig.launch.drain import SchedulerUnreachable, hand_over
 from dask_rig.launch.draining_part import install_from_launcher
 from dask_rig.launch.handover_store import HandoverStore, default_folder
 from dask_rig.launch.nanny import RigNanny, Supervisor
+from dask_rig.launch.notices import grace_left
 from dask_rig.launch.worker_process import EXIT_MARGIN_SECONDS, WorkerProcess
 from dask_rig.worker.messages import Drain
 
@@ -108,7 +109,9 @@ class Retirements:
         where = nannies[0].scheduler_addr, nannies[0].connection_args
         open_store = functools.partial(self._open_store, nannies[0]) if stays else None
         moving = self._timeout - min(_MOST_CLOSING_SECONDS, self._timeout * _CLOSING_SHARE)
-        handing_over = hand_over(addresses, *where, moving, patience, open_store)
+        grace = await grace_left() - _MOST_CLOSING_SECONDS
+        deadline = max(deadline, time.monotonic() + grace + _MOST_CLOSING_SECONDS)
+        handing_over = hand_over(addresses, *where, moving, patience, open_store, grace=grace)
         self._launcher.background.start(install_from_launcher(*where, is_draining=True))
         # A scheduler that closes ends its workers, and then there is nothing to wait for.
         endings = [*(p.ended for p in running), *(store.closed for store in stores)]

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import io
+import marshal
 import operator
 import pickle
 import sys
@@ -101,12 +102,21 @@ def _load_wrapper(name: str, version: str, pickled: bytes) -> Any:
 # Sending
 
 
-def dumps(obj: Any, reducers: Reducers = types.MappingProxyType({}), *, whole: Any = ()) -> bytes:
+def dumps(
+    obj: Any,
+    reducers: Reducers = types.MappingProxyType({}),
+    *,
+    whole: Any = (),
+    with_file_names: bool = False,
+) -> bytes:
     """Locks are made afresh, and globals that cannot be pickled raise where they are used.
 
-    `whole` is a part of `obj` that must be pickled as it is.
+    `whole` is a part of `obj` that must be pickled as it is. Without `with_file_names`, cloudpickle
+    drops the name of each function's file, and stacks show no source.
     """
     usual = cloudpickle.Pickler.dispatch_table
+    if with_file_names:
+        usual = usual.new_child({types.CodeType: lambda c: (marshal.loads, (marshal.dumps(c),))})
     try:
         return _Pickler(collections.ChainMap(usual, reducers), is_lenient=False).dumps(obj)  # type: ignore[arg-type]
     except (pickle.PicklingError, TypeError, RuntimeError, ValueError):

@@ -47,7 +47,7 @@ def use_scheduler(address: str, security: "Security", server_hostname: str | Non
 
 def dumps_call(submitter: "Client", function: Callable[..., Any], args: Any, kwargs: Any) -> bytes:
     """For a rank to load with pickle. Unlike the script's globals, arguments must travel."""
-    pickled = pickling.dumps((function, args, kwargs), whole=(args, kwargs))
+    pickled = pickling.dumps((function, args, kwargs), whole=(args, kwargs), with_file_names=True)
     return pickle.dumps(_Call(_load_call, pickled, client.note_submission(submitter)))
 
 
