@@ -21,3 +21,12 @@ class LoaderHook:
             return super()._get_dataloader(dataset, description, batch_size, **rest)  # type: ignore[misc]
         collator = trainer._get_collator_with_removed_columns(trainer.data_collator, description)
         return self.make_loader(dataset, batch_size, collator, rest.get("is_training", False))
+
+
+class NoStepAfterTheLast:
+    """A Trainer that resumes from its last step would take one more, before it saw `max_steps`."""
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        trainer: Any = self
+        if trainer.state.global_step < trainer.state.max_steps:
+            super()._run_epoch(*args, **kwargs)  # type: ignore[misc]

@@ -1,19 +1,26 @@
-"""Hugging Face's Trainer on shards. Its own loaders would split each shard again."""
+"""Hugging Face's Trainer in a gang: it takes shards, saves at a notice, and resumes by itself.
+
+Its own loaders would split each shard again.
+"""
 
 import functools
+import itertools
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
-from dask_rig._upstream.transformers import LoaderHook
+from dask_rig._upstream.transformers import LoaderHook, NoStepAfterTheLast
 from dask_rig.errors import GangError
+from dask_rig.gang.checkpoints import STAMP, latest_checkpoint
 from dask_rig.gang.loader import PassThroughDataset, as_array, named_columns
-from dask_rig.gang.rank import current
+from dask_rig.gang.rank import current, is_rank, note_progress
 from dask_rig.gang.shard import Shard
 
-__all__ = ["ShardMixin", "Trainer"]
+__all__ = ["ShardMixin", "Trainer", "latest_checkpoint"]
 
 #: Each is `dataloader_` and this in TrainingArguments, if the release has it.
 _LOADER_OPTIONS = (
@@ -24,12 +31,75 @@ _LOADER_OPTIONS = (
     "multiprocessing_context",
 )
 
+# Each call of `train` in a rank has a number, which is the same in every attempt.
+_calls_of_train = itertools.count()
 
-class ShardMixin(LoaderHook):
-    """Put it before any subclass of `transformers.Trainer`, and that takes shards as datasets."""
+
+class GangCallback(transformers.TrainerCallback):  # type: ignore[misc]
+    """It marks the checkpoints of one call of `train`, and saves and leaves at a notice."""
+
+    #: Not of an instance, since a Trainer may make its callbacks afresh from a checkpoint.
+    stamp: object = None
+    _is_leaving = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        note_progress()
+        if current().should_stop():
+            self._is_leaving = control.should_save = True
+            control.should_evaluate = args.save_only_model = False
+        # Without the optimiser's state, training cannot go on as it would have.
+        state.stateful_callbacks[STAMP] = {} if args.save_only_model else self.stamp
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        note_progress()
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        note_progress()
+        if self._is_leaving:
+            # If `train` returned, the caller would go on to publish a half-trained model.
+            raise SystemExit
+
+
+class ShardMixin(LoaderHook, NoStepAfterTheLast):
+    """Put it before any subclass of `transformers.Trainer`, to use that in a gang."""
 
     args: Any
     accelerator: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if is_rank():
+            trainer: Any = self
+            trainer.add_callback(GangCallback)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint that this call wrote in an earlier attempt replaces the given one."""
+        if is_rank():
+            trainer: Any = self
+            # So that the last word on saving and evaluating is ours.
+            trainer.remove_callback(GangCallback)
+            trainer.add_callback(GangCallback)
+            gang = os.environ["TORCHELASTIC_RUN_ID"]
+            GangCallback.stamp = {"version": 1, "gang": gang, "call": next(_calls_of_train)}
+            if current().attempt:
+                resume_from_checkpoint = self._own_checkpoint() or resume_from_checkpoint
+        return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
+
+    def _own_checkpoint(self) -> str | None:
+        folder = self.args.output_dir
+        found = latest_checkpoint(folder, GangCallback.stamp)
+        names = [os.path.basename(found or "")] * self.args.world_size
+        if len(names) > 1:
+            torch.distributed.all_gather_object(names, names[0])
+        if len(set(names)) > 1:
+            raise GangError(
+                f"the ranks see different checkpoints in {folder}; give TrainingArguments an "
+                "output_dir that all the hosts share"
+            )
+        if current().rank == 0:
+            missing = f"no earlier attempt has left a complete checkpoint in {folder}"
+            print(f"resuming from {found}" if found else missing, file=sys.stderr)
+        return found
 
     def takes(self, dataset: Any) -> bool:
         return isinstance(dataset, Shard)

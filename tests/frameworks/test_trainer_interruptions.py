@@ -1,0 +1,99 @@
+"""A pretrained model, fine-tuned by our Trainer while its workers leave."""
+
+import json
+import time
+from pathlib import Path
+
+import numpy
+import pandas
+import psutil
+import pytest
+from support.clusters import running
+
+from dask_rig import gang
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+STEPS, FIRST_NOTICE = 7, 2
+
+
+def reviews(numbers):
+    moods = ["a dull and tiring film", "a fine and moving film"]
+    texts = [f"review {n}: {moods[n % 2]}" for n in numbers]
+    return pandas.DataFrame({"text": texts, "label": [n % 2 for n in numbers]})
+
+
+def fine_tune(folder, on_step=None):
+    import torch
+    import transformers
+
+    from dask_rig.gang.huggingface import Trainer
+
+    class Steps(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            gang.report(step=state.global_step)
+            if on_step:
+                on_step(state.global_step)
+
+    def collate(rows):
+        batch = tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
+        return {**batch, "labels": torch.tensor([row["label"] for row in rows])}
+
+    transformers.set_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL)
+    arguments = transformers.TrainingArguments(
+        folder,
+        use_cpu=True,
+        per_device_train_batch_size=4,
+        max_steps=STEPS,
+        save_strategy="no",
+        save_only_model=True,
+        remove_unused_columns=False,
+        restore_callback_states_from_checkpoint=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    shard = gang.current().shard
+    Trainer(model, arguments, collate, shard, callbacks=[Steps]).train()
+    gang.report(published=True)
+    return model.classifier.weight.detach().numpy()
+
+
+def drain_twice(step):
+    """Once in the middle of an epoch, and once in the very last step."""
+    me = gang.current()
+    if (me.attempt, step) in [(0, FIRST_NOTICE), (1, STEPS)]:
+        if me.rank == 1:
+            keeper = psutil.Process().parents()[1]
+            (worker,) = (each for each in keeper.children() if "worker" in each.cmdline()[0][:16])
+            worker.terminate()
+        while not me.stopping:
+            time.sleep(0.01)
+
+
+@pytest.mark.timeout(600)
+def test_an_interrupted_trainer_ends_with_the_same_weights(tmp_path, capsys):
+    # Another run's checkpoint, and one whose save was cut short.
+    for name, state in [("checkpoint-90", json.dumps({"global_step": 90})), ("checkpoint-91", "{")]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "trainer_state.json").write_text(state)
+
+    env = {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    options = {"gpus": "none", "pre_import": "torch,torch._dynamo,pandas", "env": env}
+    with running(n_workers=2, **options) as (_, client):
+        data = {"data": client.map(reviews, [range(20), range(20, 40)]), "split": "ordered"}
+        expected, _ = gang.run(client, fine_tune, str(tmp_path / "whole"), **data, timeout=200)
+        handle = gang.submit(client, fine_tune, str(tmp_path), drain_twice, **data, timeout=300)
+        for weights in handle.result():
+            numpy.testing.assert_allclose(weights, expected, atol=1e-7)
+
+    reports = [report for report in handle.reports() if report.rank == 0]
+    steps = [(report.attempt, report["step"]) for report in reports if "step" in report]
+    assert steps == [(int(step > FIRST_NOTICE), step) for step in range(1, STEPS + 1)]
+    assert [report.attempt for report in reports if "published" in report] == [2]
+    assert f"resuming from {tmp_path}/checkpoint-{FIRST_NOTICE}\n" in capsys.readouterr().err
+
+    from dask_rig.gang.huggingface import latest_checkpoint
+
+    assert Path(latest_checkpoint(tmp_path)).name == "checkpoint-90"
+    assert latest_checkpoint(tmp_path / "nowhere") is None
