@@ -12,8 +12,8 @@ from types import SimpleNamespace
 
 from dask_rig.launch.reports import REPORTS_KEY
 from dask_rig.scaling.backend import Backend
-from dask_rig.scaling.fleet import Fleet, Timing
-from dask_rig.scaling.policy import GroupSize, ScalingTarget
+from dask_rig.scaling.fleet import Fleet
+from dask_rig.scaling.policy import GroupSize, ScalingTarget, Timing
 from dask_rig.scaling.scheduler_view import SchedulerView
 
 WORKERS_PER_JOB, REPEAT = 4, 21

@@ -266,7 +266,9 @@ class Ec2(Provider[Ec2Settings]):
 def _status(instance: Mapping[str, Any]) -> GroupStatus:
     if (state := instance["State"]["Name"]) in _ALIVE:
         return GroupStatus("running")
-    return GroupStatus("ended", instance.get("StateReason", {}).get("Message") or state)
+    reason = instance.get("StateReason", {})
+    seen = GroupStatus("ended", reason.get("Message") or state)
+    return seen._replace(cause="pre-empted") if "Spot" in reason.get("Code", "") else seen
 
 
 def provider_at(region: str | None = None) -> Ec2:

@@ -18,6 +18,7 @@ from dask_rig.cloud.host import ask_metadata
 from dask_rig.deploy.remote import WORKER_MODULE
 from dask_rig.launch.losses import EVENT_TOPIC
 from dask_rig.options.command_line import unpack
+from dask_rig.scaling.launchers import NOTICES_TOPIC, SPOT_NOTICE
 
 logger = logging.getLogger("dask_rig")
 
@@ -55,6 +56,7 @@ def _watch_for_notice(
             asyncio.timeout(_EVENT_SECONDS),
             rpc(scheduler, connection_args=connection_args) as comm,
         ):
+            await comm.log_event(topic=NOTICES_TOPIC, msg={"launcher": name, "notice": SPOT_NOTICE})
             await comm.log_event(topic=EVENT_TOPIC, msg={"action": "spot-notice", "message": text})
 
     def poll() -> None:

@@ -27,8 +27,8 @@ from dask_rig.scaling import launchers
 from dask_rig.scaling.adaptive import GroupAdaptive
 from dask_rig.scaling.backend import Backend
 from dask_rig.scaling.division import WorkerKind
-from dask_rig.scaling.fleet import Fleet, Timing
-from dask_rig.scaling.policy import GroupSize, ScalingTarget
+from dask_rig.scaling.fleet import Fleet
+from dask_rig.scaling.policy import GroupSize, ScalingTarget, Timing
 from dask_rig.scaling.pools import UNNAMED, Limits, Pool
 from dask_rig.scaling.scheduler_view import SchedulerView
 from dask_rig.scaling.waiting import QueueTimeoutError

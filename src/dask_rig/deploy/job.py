@@ -15,7 +15,7 @@ from dask_rig.deploy.host import RigWorker
 from dask_rig.machine import limits, probe
 from dask_rig.planning.records import counted
 from dask_rig.planning.shares import readable
-from dask_rig.scaling.launchers import WARNINGS_KEY
+from dask_rig.scaling.launchers import NOTICES_TOPIC, WARNINGS_KEY
 
 logger = logging.getLogger("dask_rig")
 
@@ -48,12 +48,17 @@ class JobWorkers(RigWorker):
         self._launcher.background.start(queue_warnings.watch_steps(self._warnings, self._drain_on))
         await super()._launch()
         if differences := list(self._differences()):
-            await self._send(differences)
+            await self._send(
+                "set_metadata", keys=[WARNINGS_KEY, self.options.name], value=differences
+            )
 
     def _drain_on(self, warning: signal.Signals) -> None:
         """Queues repeat themselves, in one signal after another, so a second changes nothing."""
         if self._draining is None:
             logger.info("got %s: handing results to other workers", warning.name)
+            notice = {"launcher": self.options.name, "notice": warning.name}
+            telling = self._send("log_event", topic=NOTICES_TOPIC, msg=notice)
+            self._launcher.background.start(telling)
             self._draining = asyncio.ensure_future(self._drain())
 
     async def _finished(self) -> None:
@@ -84,12 +89,10 @@ class JobWorkers(RigWorker):
             yield f"local_directory names {unset[1]}, which is not set; export it in the job"
         yield from self.rig_plan.warnings
 
-    async def _send(self, differences: list[str]) -> None:
+    async def _send(self, operation: str, **message: Any) -> None:
         from distributed import rpc
 
         arguments = self.security.get_connection_args("worker")
         with contextlib.suppress(OSError):
             async with rpc(self.scheduler_address, connection_args=arguments) as scheduler:
-                await scheduler.set_metadata(
-                    keys=[WARNINGS_KEY, self.options.name], value=differences
-                )
+                await getattr(scheduler, operation)(**message)

@@ -1,4 +1,4 @@
-"""Carrying out the policy: it watches the groups, and starts, drains and replaces them."""
+"""Carrying out the policy: starting, draining and replacing the groups of one pool."""
 
 import asyncio
 import contextlib
@@ -7,19 +7,17 @@ import logging
 import math
 import time
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
-
-from dask.utils import format_time
 
 from dask_rig.background import Background
 from dask_rig.errors import LaunchError
 from dask_rig.lifecycle import Lifecycle
 from dask_rig.scaling import launchers, policy, waiting
-from dask_rig.scaling.backend import Backend, GroupStatus
-from dask_rig.scaling.policy import Group, GroupSize, ScalingTarget
+from dask_rig.scaling.backend import Backend
+from dask_rig.scaling.policy import Group, GroupSize, ScalingTarget, Timing
 from dask_rig.scaling.scheduler_view import SchedulerView
 from dask_rig.scaling.states import FLEET_MOVES, FleetState, GroupState
+from dask_rig.scaling.watch import Watch
 
 logger = logging.getLogger("dask_rig")
 
@@ -29,21 +27,6 @@ _EXPLAIN_SECONDS = 30.0
 _SETTLED_SECONDS = 60.0
 # For the running tasks of a group that `adapt` lets go, if no walltime comes sooner.
 _FINISH_SECONDS = 7 * 86400.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Timing:
-    """In seconds."""
-
-    #: From running to all workers having joined.
-    join: float
-    #: How long a running group may have no worker, as when its only one restarts.
-    lost: float = 120.0
-    #: For moving results off a group that is scaled away.
-    retire: float
-    #: For the same ahead of a walltime.
-    drain: float = 0.0
-    renew_ahead: float | None = None
 
 
 class Fleet:
@@ -76,7 +59,8 @@ class Fleet:
         #: How many groups have failed to start, and why the last did, until one has succeeded.
         self.failed_starts: tuple[int, LaunchError] | None = None
         self.lifecycle = Lifecycle(FleetState.RUNNING, FLEET_MOVES)
-        self._backend, self._scheduler_view, self._timing = backend, scheduler_view, timing
+        self._backend, self._scheduler_view = backend, scheduler_view
+        self.watch = Watch(backend, self.groups, timing)
         self._keep_line, self._pool = keep_line, pool
         self._finishing: set[str] = set()
         self._prefix = ""
@@ -86,10 +70,6 @@ class Fleet:
         self._smallest = math.inf
         self._warned: set[str] = set()
         self._starts: dict[str, asyncio.Task[None]] = {}
-        self._statuses: dict[str, GroupStatus] = {}
-        self._empty_since: dict[str, float] = {}
-        self._changed_at = time.monotonic()
-        self._surveyed_at = -math.inf
         self._background = Background("scaling the cluster")
         # Never cancelled, which could lose track of what the provider runs.
         self._provider_calls = Background("starting or stopping a group")
@@ -129,10 +109,10 @@ class Fleet:
     def waiting(self) -> list[dict[str, Any]]:
         """Why groups are still in the queue, as activities."""
         queued = (g.name for g in self.groups.values() if g.running_at is None and not g.is_leaving)
-        seen = {
-            self._label(name): self._statuses[name] for name in queued if name in self._statuses
-        }
-        return waiting.activities(seen)
+        seen = self.watch.statuses
+        return waiting.activities(
+            {self._label(name): seen[name] for name in queued if name in seen}
+        )
 
     def _label(self, name: str) -> str:
         return self._backend.label(name) + f" of the pool {self._pool}" * bool(self._pool)
@@ -140,7 +120,7 @@ class Fleet:
     def open(self, cluster: str) -> None:
         self._prefix = f"{cluster}-{self._pool}" if self._pool else cluster
         self._background.start(self._keep_stepping())
-        self._background.start(self._keep_surveying())
+        self._background.start(self.watch.keep_surveying())
 
     def raise_if_failed(self) -> None:
         """For those who wait for workers. Each failure is raised once."""
@@ -215,12 +195,15 @@ class Fleet:
                     self._take_report(self.groups[owner], name, report)
         members = self._scheduler_view.members(self.groups)
         for group in groups:
-            if not group.is_leaving and (
-                problem := self._find_problem(group, group.name in members)
-            ):
-                self._report_loss(group, problem)
+            if not group.is_leaving:
+                self._check(group, group.name in members)
         if self._backend.nodes > 1:
-            self._replace_incomplete(members)
+            # The other nodes' results can still be saved.
+            for group, problem in self.watch.incomplete(
+                members, self._scheduler_view.worker_names()
+            ):
+                self._report("group-lost", f"{self._label(group.name)} {problem}")
+                self._retire([group])
 
         decision = policy.decide(groups, self.wanted, time.monotonic())
         if any(group.ready_at is not None for group in (*decision.surplus, *decision.expiring)):
@@ -230,8 +213,11 @@ class Fleet:
         if self.is_closed:
             return
         for group in decision.expiring:
-            text = f"{self._label(group.name)} is near its walltime, and hands over"
-            self._report("group-expiring", text, logging.INFO)
+            seen = self.watch.statuses.get(group.name)
+            is_preempted = seen and seen.cause == "pre-empted"
+            why = "was pre-empted" if is_preempted else "is near its walltime"
+            text = f"{self._label(group.name)} {why}, and hands over"
+            self._report("group-expiring", text, logging.WARNING if is_preempted else logging.INFO)
             self._retire([group], task_timeout=group.drain_at - time.monotonic())
         if self.peers and self.keep_gangs:
             # Their tasks may be another pool's kind of work, which is not worth starting again.
@@ -261,7 +247,8 @@ class Fleet:
         group.reports[launcher] = report
         if len(group.reports) < self._backend.nodes:
             return
-        now = group.ready_at = self._changed_at = time.monotonic()
+        now = group.ready_at = time.monotonic()
+        self.watch.note_change()
         has = GroupSize(
             *(sum(own[key] for own in group.reports.values()) for key in GroupSize._fields)
         )
@@ -271,96 +258,26 @@ class Fleet:
         self.failed_starts = None
         self._backend.note_ready(group.name)
         if self._backend.walltime:
-            self._set_end(group, now + self._backend.walltime - report["age"])
+            self.watch.set_end(group, now + self._backend.walltime - report["age"])
         if self.lifecycle.state is FleetState.FAILING:
             self.reset_backoff()
         self.lifecycle.on("ready")
 
-    def _set_end(self, group: Group, ends_at: float) -> None:
-        policy.set_deadlines(group, ends_at, self._timing.drain, self._timing.renew_ahead)
-
-    def _find_problem(self, group: Group, has_members: bool) -> str | None:
-        now, timing = time.monotonic(), self._timing
-        seen = self._statuses.get(group.name)
-        if group.running_at is None and (has_members or (seen and seen.state != "queued")):
-            group.running_at = now
-        if has_members:
-            self._empty_since.pop(group.name, None)
-        elif seen and (seen.state == "ended" or (seen.state == "ending" and group.ready_at)):
-            # One that never joined is left to finish ending, when its cause and log are known.
-            return f"has ended ({seen.note})" if seen.note else "has ended"
-        elif seen and seen.state == "queued" and group.running_at is not None:
-            # It was pre-empted, and waits to run again.
-            self.groups[group.name] = Group(group.name, group.number, now)
-            return None
-        if group.ready_at is None:
-            if group.running_at is not None and now - group.running_at > timing.join:
-                return f"did not join within {format_time(timing.join)} (join_timeout)"
-        elif not has_members:
-            if group.name not in self._empty_since:
-                self._empty_since[group.name] = self._changed_at = now
-            if now - self._empty_since[group.name] > timing.lost:
-                return f"has had no worker for {format_time(timing.lost)}"
-        return None
-
-    def _replace_incomplete(self, members: Container[str]) -> None:
-        """Groups that have lost a node. The others' results can still be saved."""
-        now, present = time.monotonic(), self._scheduler_view.worker_names()
-        for group in self.groups.values():
-            if group.ready_at is None or group.is_leaving or group.name not in members:
-                continue
-            group.empty_nodes = {
-                launcher: group.empty_nodes.get(launcher, now)
-                for launcher, report in group.reports.items()
-                if present.isdisjoint(launchers.names_of_workers(launcher, report["workers"]))
-            }
-            if lost := [n for n, at in group.empty_nodes.items() if now - at > self._timing.lost]:
-                where = f"on {lost[0].rpartition('@')[2]} for {format_time(self._timing.lost)}"
-                text = f"{self._label(group.name)} has had no worker {where}"
-                self._report("group-lost", text)
-                self._retire([group])
-
-    async def _keep_surveying(self) -> None:
-        while not self.is_closed:
-            await asyncio.sleep(_STEP_SECONDS)
-            now, schedule = time.monotonic(), self._backend.poll_schedule
-            names = [name for name in self._backend.accepted if name in self.groups]
-            if names and schedule.is_due(now, -math.inf if self._is_steady() else self._changed_at):
-                self._surveyed_at = now
-                await self._survey(names)
-                schedule.record_poll(time.monotonic())
-
-    def _is_steady(self) -> bool:
-        """Whether every group has its workers, and has been looked at since it got them."""
-        return not self._empty_since and all(
-            group.ready_at is not None and group.ready_at < self._surveyed_at
-            for group in self.groups.values()
-            if not group.is_leaving
-        )
-
-    async def _survey(self, names: Sequence[str]) -> None:
-        asked_at = time.monotonic()
-        try:
-            statuses = await self._backend.survey(names)
-        except Exception as error:
-            logger.info("could not ask what has become of the workers' hosts: %s", error)
-            return
-        for name, seen in statuses.items():
-            group = self.groups.get(name)
-            # It may have begun to run while the answer was on its way.
-            if group is None or (seen.state == "queued" and (group.running_at or 0) > asked_at):
-                self._statuses.pop(name, None)
-                continue
-            self._statuses[name] = seen
-            if seen.seconds_left is not None and group.ready_at is not None:
-                self._set_end(group, asked_at + seen.seconds_left)
+    def _check(self, group: Group, has_members: bool) -> None:
+        if self.watch.is_requeued(group, has_members):
+            self.groups[group.name] = Group(group.name, group.number, time.monotonic())
+            if group.ready_at is not None:
+                text = f"{self._label(group.name)} was pre-empted or requeued, and waits again"
+                self._report("group-requeued", text)
+        elif problem := self.watch.find_problem(group, has_members):
+            self._report_loss(group, problem)
 
     # Starting and stopping
 
     def _start_one(self) -> None:
         number = next(self._numbers)
-        now = self._changed_at = time.monotonic()
-        group = Group(f"{self._prefix}-{number}", number, now)
+        self.watch.note_change()
+        group = Group(f"{self._prefix}-{number}", number, time.monotonic())
         self.groups[group.name] = group
 
         def is_wanted() -> bool:
@@ -373,9 +290,9 @@ class Fleet:
                 if is_wanted():
                     self._report_loss(group, f"could not be started: {error}")
             else:
-                self._changed_at = time.monotonic()
+                self.watch.note_change()
                 if not self._backend.has_queue:
-                    group.running_at = group.running_at or self._changed_at
+                    group.running_at = group.running_at or time.monotonic()
 
         self._starts[group.name] = self._provider_calls.start(start())
 
@@ -386,17 +303,19 @@ class Fleet:
         elif now < group.renew_at:
             self._backoff.note_failure(group, now)
 
-        seen = self._statuses.get(group.name)
+        seen = self.watch.statuses.get(group.name)
         is_failure = group.ready_at is None and not (seen and seen.was_taken_away)
         explained = explained or bool(seen and seen.never_ran)
         if is_failure:
             self.lifecycle.on("failed")
 
         async def report_and_stop() -> None:
-            text = f"{self._label(group.name)} {problem}"
+            notice = None if is_failure else await self._scheduler_view.notice_to(group.name)
+            cause = None if is_failure else self.watch.outside_cause(group, notice)
+            text = f"{self._label(group.name)} {cause or problem}"
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(_EXPLAIN_SECONDS):
-                    output = "" if explained else await self._backend.explain(group.name)
+                    output = "" if explained or cause else await self._backend.explain(group.name)
                     text = f"{text}\n{output}".rstrip()
             if is_failure:
                 self.failure = LaunchError(text)
@@ -417,7 +336,7 @@ class Fleet:
         addresses = [address for own in members.values() for address in own]
         task_timeout = max(0.0, task_timeout)
         limit = min(group.ends_at for group in groups) - time.monotonic()
-        timeout = max(1.0, min(limit, task_timeout + self._timing.retire))
+        timeout = max(1.0, min(limit, task_timeout + self.watch.timing.retire))
 
         async def hand_over_and_stop() -> None:
             view, may_store = self._scheduler_view, any(f.wanted for f in (self, *self.peers))
@@ -442,8 +361,9 @@ class Fleet:
             await asyncio.wait([self._starts[name] for name in names])
             await self._end(names)
             for name in names:
-                for table in (self._starts, self._statuses, self._empty_since, self.groups):
-                    table.pop(name, None)
+                self._starts.pop(name, None)
+                self.groups.pop(name, None)
+                self.watch.forget(name)
                 self._finishing.discard(name)
 
         present = [self.groups[group.name] for group in groups if group.name in self.groups]

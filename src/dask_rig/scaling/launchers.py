@@ -4,6 +4,10 @@ from collections.abc import Container
 
 #: The scheduler's metadata under this key holds, by launcher, what it got less of than was asked.
 WARNINGS_KEY = "dask-rig-warnings"
+#: Of the events in which a launcher gives its name, and the notice on which it drains.
+NOTICES_TOPIC = "dask-rig-notices"
+#: Any other notice is a signal's name.
+SPOT_NOTICE = "spot"
 
 
 def on_node(group: str, node: str) -> str:

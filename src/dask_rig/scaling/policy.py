@@ -12,6 +12,21 @@ _FIRST_DELAY, _LONGEST_DELAY = 1.0, 300.0
 _SLACK_SECONDS, _LONGEST_STAGGER = 10.0, 600.0
 
 
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """In seconds."""
+
+    #: From running to all workers having joined.
+    join: float
+    #: How long a running group may have no worker, as when its only one restarts.
+    lost: float = 120.0
+    #: For moving results off a group that is scaled away.
+    retire: float
+    #: For the same ahead of a walltime.
+    drain: float = 0.0
+    renew_ahead: float | None = None
+
+
 class GroupSize(NamedTuple):
     """What one group brings."""
 

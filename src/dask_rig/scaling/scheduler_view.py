@@ -13,7 +13,7 @@ from dask_rig.demand import POOLS_KEY, Demand, PoolStatus
 from dask_rig.launch.drain import hand_over
 from dask_rig.launch.losses import EVENT_TOPIC
 from dask_rig.launch.reports import REPORTS_KEY
-from dask_rig.scaling.launchers import WARNINGS_KEY, group_of, group_of_worker
+from dask_rig.scaling.launchers import NOTICES_TOPIC, WARNINGS_KEY, group_of, group_of_worker
 from dask_rig.scaling.policy import Group
 from dask_rig.scaling.waiting import ACTIVITY_KEYS
 from dask_rig.scaling.workload import Work, Workload
@@ -64,6 +64,14 @@ class SchedulerView:
                 if name in warnings:
                     await self.ask("set_metadata", keys=[WARNINGS_KEY, name], value=None)
         return fresh
+
+    async def notice_to(self, group: str) -> str | None:
+        """The warning on which one of its launchers drained, if one did."""
+        with contextlib.suppress(OSError):
+            for _, event in reversed(await self.ask("events", topic=NOTICES_TOPIC)):
+                if group_of(event["launcher"], [group]):
+                    return str(event["notice"])
+        return None
 
     async def busy(self, names: Container[str]) -> set[str]:
         """The groups that have tasks."""

@@ -10,7 +10,7 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from dask_rig import extension
-from dask_rig._upstream.scheduler_records import staying
+from dask_rig._upstream.scheduler_records import is_staying, staying
 from dask_rig.demand import Demand, seconds_each
 from dask_rig.pipeline.placement import has_gpu
 
@@ -54,7 +54,13 @@ class Workload(extension.Part):
         """By Dask's own rule, but for each set of resources apart."""
         scheduler, parts = self.scheduler, extension.parts_of(self.scheduler)
         claims = [p.answers_for for p in parts if type(p).demands is not extension.Part.demands]
-        running = (task for worker in staying(scheduler) for task in worker.processing)
+        # A worker that leaves finishes what it has begun, and the rest must go elsewhere.
+        running = (
+            task
+            for worker in scheduler.workers.values()
+            for task in worker.processing
+            if is_staying(worker) or task not in worker.executing
+        )
         sample = list(itertools.islice(scheduler.queued, _SAMPLE))
         counts: defaultdict[Any, defaultdict[Any, float]] = defaultdict(lambda: defaultdict(float))
         for tasks, weight in [

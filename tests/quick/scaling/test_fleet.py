@@ -6,8 +6,8 @@ import pytest
 
 from dask_rig.lifecycle import Lifecycle
 from dask_rig.scaling.backend import Backend
-from dask_rig.scaling.fleet import Fleet, Timing
-from dask_rig.scaling.policy import GroupSize, ScalingTarget
+from dask_rig.scaling.fleet import Fleet
+from dask_rig.scaling.policy import GroupSize, ScalingTarget, Timing
 from dask_rig.scaling.states import FLEET_MOVES, FleetState
 
 

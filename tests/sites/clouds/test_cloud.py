@@ -167,7 +167,8 @@ def test_spot_vms_get_secrets_unseen_fall_back_hand_over_on_a_notice_and_are_rep
         cloud.sold_out.add((second, True))
         vms[taken].has_notice = True
         wait_until(lambda: events(client, "spot-notice"), 60)
-        wait_until(lambda: events(client, "group-lost"), 60)
+        (lost,) = wait_until(lambda: events(client, "group-lost"), 60)
+        assert lost["message"] == f"the VM {taken} was pre-empted"
         cluster.wait_for_workers(2, timeout=90)
         assert cloud.asked[2:] == [(first, True), (second, True), (first, False)]
         assert client.gather(held) == values
@@ -247,7 +248,9 @@ def test_a_vm_that_cannot_be_had_does_not_end_the_start_but_one_that_fails_is_re
 
         gcp.boots = False
         # Only now, since a real boot on a busy host takes longer.
-        cluster._fleets[0]._timing = dataclasses.replace(cluster._fleets[0]._timing, join=1)
+        cluster._fleets[0].watch.timing = dataclasses.replace(
+            cluster._fleets[0].watch.timing, join=1
+        )
         cluster.scale(2)
         with pytest.raises(LaunchError, match=r"did not join within 1.*\nThe end of its console"):
             cluster.wait_for_workers(2, timeout=90)

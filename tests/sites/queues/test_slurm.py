@@ -155,8 +155,7 @@ def test_scaling_goes_by_whole_jobs_and_keeps_the_data(slurm):
         values = client.gather(held)
         slurm("scancel", "--batch", "--signal=TERM", kept)
         (lost,) = wait_until(lambda: events(client, "group-lost"), 60)
-        assert lost["message"].startswith(f"job {kept} has ended")
-        assert "got SIGTERM" in lost["message"]
+        assert lost["message"] == f"job {kept} has ended on a warning (SIGTERM)"
         cluster.wait_for_workers(4, timeout=90)
         assert kept not in slurm.wait_states("RUNNING", "RUNNING")
         assert client.gather(held) == values

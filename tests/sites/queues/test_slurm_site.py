@@ -67,7 +67,9 @@ def test_a_job_of_two_nodes_scales_drains_and_is_replaced_as_one(slurm):
         assert client.submit(list, held).result(SECONDS) == [0, 1, 2, 3]
 
         # With one node dead, the other hands over.
-        cluster._fleets[0]._timing = dataclasses.replace(cluster._fleets[0]._timing, lost=2)
+        cluster._fleets[0].watch.timing = dataclasses.replace(
+            cluster._fleets[0].watch.timing, lost=2
+        )
         kept = client.scatter("kept", workers=[f"{cluster.name}-1@n1-0"])
         os.kill(on(client, f"{cluster.name}-1@n2-0", launcher_pid), signal.SIGKILL)
         wait_until(lambda: len(events(client, "group-lost")) == 2, SECONDS)
@@ -99,7 +101,7 @@ def test_nodes_in_the_users_directives_drain_when_the_job_is_cancelled(slurm):
         {"queue": "hasty", "job_script_prologue": ["export PATH=/nowhere"]},
     ],
 )
-def test_a_pre_empted_job_leaves_within_its_grace(slurm, options):
+def test_a_pre_empted_job_leaves_within_its_grace(slurm, options, caplog):
     with running(cores=1, n_workers=1, **options) as (cluster, client):
         cluster.wait_for_workers(1, timeout=SECONDS)
         (first,), held = job_ids(cluster), client.scatter("held")
@@ -110,6 +112,9 @@ def test_a_pre_empted_job_leaves_within_its_grace(slurm, options):
         assert bool(events(client, "group-expiring")) == (options["queue"] == "hasty")
         cluster.scale(jobs=2)
         assert client.submit(str.upper, held).result(SECONDS) == "HELD"
+        if options["queue"] == "hasty":
+            said = [line for line in caplog.messages if f"job {first} " in line]
+            assert said == [f"job {first} was pre-empted, and hands over"]
 
 
 def test_a_site_signal_and_nothing_inherited_from_the_submitting_job(slurm, monkeypatch):
