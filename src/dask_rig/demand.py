@@ -31,14 +31,14 @@ class Demand(NamedTuple):
     limit: int | None = None
 
 
-def seconds_each(group: TaskGroup) -> float:
+def seconds_each(group: TaskGroup, unknown: float = _UNKNOWN_SECONDS) -> float:
     """How long one of its tasks takes. Dask's own average mostly follows the latest task."""
     prefix, done = group.prefix, sum(group.states[s] for s in ("memory", "released", "forgotten"))
     if done and (spent := group.all_durations["compute"]):
         return spent / done
     if prefix.duration_average >= 0:
         return prefix.duration_average
-    return max(_UNKNOWN_SECONDS, 2 * prefix.max_exec_time)
+    return max(unknown, 2 * prefix.max_exec_time)
 
 
 class PoolStatus(TypedDict):

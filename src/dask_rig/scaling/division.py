@@ -13,6 +13,8 @@ _SLACK = 1.3
 _LEAD = 2
 # Idle CPUs cost less than idle GPUs, so they get this much more than keeps up on average.
 _CPU_MARGIN = 1.25
+# The scheduler's host keeps this much while a group is on its way.
+_STORABLE_BYTES = 2**30
 
 
 class WorkerKind(NamedTuple):
@@ -52,21 +54,22 @@ class _Supply(NamedTuple):
 def divide(demands: Sequence[Demand], pools: Mapping[str, PoolState]) -> dict[str, int]:
     """Of pools that could do the same work, the earlier is filled first."""
     paced = list(_paced(demands, pools))
-    needed = _groups_for(paced, pools)
-    ample = _groups_for([d._replace(amount=_bounded(d, _SLACK)) for d in paced], pools)
+    needed, ample = (_groups_for([_whole(d, by) for d in paced], pools) for by in (1, _SLACK))
     sizes = {name: max(needed[name], min(pools[name].wanted, ample[name])) for name in pools}
-    # Groups that hold results stay until others, with room for those, have joined.
+    # Groups that hold large results stay until others, with room for those, have joined.
     memory = {name: sum(k.number * k.memory for k in pool.workers) for name, pool in pools.items()}
     unhoused = sum(demand.amount for demand in demands if demand.unit == "byte")
     unhoused -= sum(min(sizes[name], pool.ready) * memory[name] for name, pool in pools.items())
     for name, pool in sorted(pools.items(), key=lambda item: item[1].has_gpus):
-        while unhoused > 0 and sizes[name] < min(pool.ready, pool.most):
+        while unhoused > _STORABLE_BYTES and sizes[name] < min(pool.ready, pool.most):
             sizes[name], unhoused = sizes[name] + 1, unhoused - memory[name]
     return sizes
 
 
-def _bounded(demand: Demand, factor: float) -> float:
-    return max(1.0, min(demand.amount * factor, demand.limit or math.inf))
+def _whole(demand: Demand, factor: float) -> Demand:
+    """Scaled, but to no less than one, and no more than there are. A gang's size is exact."""
+    amount = demand.amount if demand.unit.endswith("rank") else demand.amount * factor
+    return demand._replace(amount=max(1.0, min(amount, demand.limit or math.inf)))
 
 
 def _slots(kind: WorkerKind, demand: Demand, any_gpus: bool) -> float:
@@ -117,7 +120,7 @@ def _paced(demands: Sequence[Demand], pools: Mapping[str, PoolState]) -> Iterato
         pace = 1.0
         if demand.pipeline is not None and (load := loads[demand.pipeline, not on_gpus]) > 1:
             pace = min(1.0, (1 if on_gpus else _CPU_MARGIN) / load)
-        yield demand._replace(amount=_bounded(demand, pace))
+        yield demand._replace(amount=demand.amount * pace)
 
 
 def _groups_for(demands: Sequence[Demand], pools: Mapping[str, PoolState]) -> dict[str, int]:

@@ -3,11 +3,13 @@
 It takes the name of a story, and then the `Site`, as JSON. It prints nothing after "closing".
 """
 
+import collections
 import json
 import os
 import shutil
 import subprocess
 import sys
+import time
 from typing import NamedTuple
 
 from distributed import Client
@@ -15,7 +17,7 @@ from support.clusters import events, on_each, workers
 from support.leaks import assert_hidden, command_lines, files_open_to_others, new_secret
 from support.processes import wait_until
 
-from dask_rig import LaunchError, here, jobqueue
+from dask_rig import LaunchError, here, jobqueue, map_batches
 
 SECONDS = 150
 SECRET = new_secret()
@@ -90,6 +92,30 @@ def walltime(site, cluster, client):
     assert client.submit(str.upper, held).result(SECONDS) == "HELD"
     assert events(client, "group-expiring")[0]["message"].startswith(f"job {first} ")
     assert not events(client, "group-lost")
+
+
+def pools(site, cluster, client):
+    """A pipeline that waits for its input, and then work for CPUs alone."""
+    import dask.bag
+
+    def decode(row):
+        time.sleep(0.3)
+        return row
+
+    def model(rows):
+        return [(row, len(here().gpus)) for row in rows]
+
+    def sizes():
+        return collections.Counter(name.split("-")[-2] for name in cluster.workers)
+
+    adaptive = cluster.adapt(interval="200ms", target_duration="1s")
+    rows = dask.bag.range(40, npartitions=40).map(decode)
+    held = client.persist(map_batches(rows, model))
+    assert held.compute() == [(row, 1) for row in range(40)]
+    asked = [entry["groups"] for _, entry in adaptive.log]
+    assert [max(each.get(pool, 0) for each in asked) for pool in ("gpu", "cpu")] == [1, 2], asked
+    wait_until(lambda: sizes() == {"cpu": 1}, SECONDS, sizes)
+    assert held.pluck(0).sum().compute() == 780
 
 
 def lost_answer(site, cluster, client):

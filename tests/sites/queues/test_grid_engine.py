@@ -47,6 +47,12 @@ def test_placement_scaling_and_a_lost_job(run, tmp_path):
     assert "lowered" not in output and "reserved" not in output
 
 
+def test_pools_follow_a_pipeline(run, tmp_path):
+    machine = [f"export {k}={shlex.quote(v)}" for k, v in simulated_host(tmp_path, "sge").items()]
+    pools = {"gpu": {"gpus_per_job": 1, "queue": "all.q"}, "cpu": {}}
+    run("pools", pools=pools, max_jobs=2, prologue=machine)
+
+
 def test_results_outlive_the_walltime_and_cores_beyond_the_slots_are_mentioned(run):
     output = run("walltime", walltime="00:00:45", renew_ahead="1m", cores=2, processes=1)
     assert output.count("it uses cores=2, but Grid Engine reserved 1 slot") == 1
@@ -71,6 +77,8 @@ def test_gpus_are_counted_as_the_site_counts_them(grid_engine, monkeypatch):
     assert "--n-workers 1" in script("-l gpu_card=1")
     with pytest.raises(OptionError, match="4 slots cannot have 2 GPUs"):
         script(gpus_per_job=2)
+    with pytest.raises(OptionError, match=r"pool cpu: this site has no queue 'al.q'; did you"):
+        script(pools={"cpu": {"queue": "al.q"}})
 
 
 def test_a_job_whose_id_was_lost_is_found_and_shows_no_secret(run):

@@ -96,6 +96,11 @@ def test_placement_scaling_and_a_lost_job_with_no_shared_disk(run, pool):
     assert all(key.startswith(f"{pool[0]}/var/execute/") for _, _, key in places)
 
 
+def test_pools_follow_a_pipeline_with_no_shared_disk(run):
+    pools = {"gpu": {"gpus_per_job": 1}, "cpu": {}}
+    run("pools", {"should_transfer_files": "YES"}, pools=pools, max_jobs=2)
+
+
 def test_results_outlive_the_walltime(run):
     run("walltime", {"allowed_execute_duration": 45}, renew_ahead="1m")
 
