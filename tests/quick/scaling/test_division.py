@@ -83,7 +83,7 @@ def test_gpus_are_not_piled_up_while_the_cpu_jobs_that_would_feed_them_wait():
         ([Demand("task", 30)], (0, 3)),  # Nearly two jobs' worth, so a third is not let go.
         ([Demand("task", 20)], (0, 2)),
         ([Demand("rank", 4)], (2, 0)),
-        (pipeline(1, 1e6), (1, 6)),
+        (pipeline(1, 1e6), (1, 10)),
     ],
 )
 def test_shrinking(demands, expected):

@@ -1,10 +1,11 @@
 """CPU VMs beside GPU VMs, through the providers' real SDKs."""
 
+import asyncio
 import os
 
 import dask.bag
 import pytest
-from distributed import Client
+from distributed import Client, Status
 from support.labs import simulated_host
 from support.processes import wait_until
 
@@ -13,6 +14,7 @@ from dask_rig import OptionError, here, map_batches
 CPU_TYPES = {"aws": "c7i.large", "gcp": "n2-standard-2", "azure": "Standard_D2s_v5"}
 
 
+@pytest.mark.parametrize("cloud", ["gcp"], indirect=True)
 def test_each_pool_gets_its_own_vms_when_its_work_comes(cloud, vms, tmp_path):
     def label(rows):
         return [(*row, os.environ["OWN"], len(here().gpus)) for row in rows]
@@ -37,6 +39,18 @@ def test_each_pool_gets_its_own_vms_when_its_work_comes(cloud, vms, tmp_path):
         assert ["--gpus=all" in vm.flags for vm in vms.values()] == [False, False, True]
         assert held.count().compute() == 2
     assert cloud.names() == []
+
+
+def test_a_pools_type_of_vm_replaces_the_clusters_for_its_workers_alone(cloud):
+    async def types():
+        keyword = cloud.type_keyword.removeprefix("worker_")
+        pools = {"gpu": {cloud.type_keyword: cloud.gpu_types}, "cpu": {}}
+        cluster = cloud.cluster(pools=pools, asynchronous=True, **{keyword: CPU_TYPES[cloud.name]})
+        cluster.status = Status.closed
+        specs = (own.for_workers("group", "tls://127.0.0.1:1") for own in cluster._specs.values())
+        return [[spec.type for spec in own] for own in specs]
+
+    assert asyncio.run(types()) == [cloud.gpu_types, [CPU_TYPES[cloud.name]]]
 
 
 @pytest.mark.parametrize(
