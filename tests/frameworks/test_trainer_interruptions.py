@@ -46,6 +46,7 @@ def fine_tune(folder, on_step=None):
         use_cpu=True,
         per_device_train_batch_size=4,
         max_steps=STEPS,
+        dataloader_num_workers=1,
         save_strategy="no",
         save_only_model=True,
         remove_unused_columns=False,
@@ -60,7 +61,7 @@ def fine_tune(folder, on_step=None):
 
 
 def drain_twice(step):
-    """Once in the middle of an epoch, and once in the very last step."""
+    """In the middle of an epoch, and then in the last step, with a signal to every process."""
     me = gang.current()
     if (me.attempt, step) in [(0, FIRST_NOTICE), (1, STEPS)]:
         if me.rank == 1:
@@ -69,6 +70,10 @@ def drain_twice(step):
             worker.terminate()
         while not me.stopping:
             time.sleep(0.01)
+        if me.attempt:
+            for process in (psutil.Process(), *psutil.Process().children()):
+                process.terminate()
+            time.sleep(0.5)  # For a loader's worker to die, if it would.
 
 
 @pytest.mark.timeout(600)
@@ -97,3 +102,49 @@ def test_an_interrupted_trainer_ends_with_the_same_weights(tmp_path, capsys):
 
     assert Path(latest_checkpoint(tmp_path)).name == "checkpoint-90"
     assert latest_checkpoint(tmp_path / "nowhere") is None
+
+
+def with_lightning(folder):
+    import lightning
+    import torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            gang.report(step=self.global_step + 1, rows=batch.tolist())
+            if gang.current().attempt == 0:
+                drain_twice(self.global_step + 1)
+            return self.layer(batch.float()[:, None]).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    class SaveAtNotice(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if gang.current().should_stop():
+                trainer.save_checkpoint(f"{folder}/last.ckpt")
+                raise SystemExit
+
+    me = gang.current()
+    trainer = lightning.Trainer(
+        strategy="ddp",
+        devices=me.local_size,
+        max_epochs=1,
+        callbacks=[SaveAtNotice(), lightning.pytorch.callbacks.ModelCheckpoint(folder)],
+        logger=False,
+        enable_progress_bar=False,
+    )
+    trainer.fit(Model(), me.shard.loader(4, shuffle=True), ckpt_path="last" if me.attempt else None)
+    return me.attempt
+
+
+@pytest.mark.timeout(300)
+def test_lightning_saves_at_a_notice_and_sees_every_row_once(tmp_path):
+    with running(n_workers=2, gpus="none", pre_import="torch,torch._dynamo") as (_, client):
+        data = client.map(numpy.array, [range(20), range(20, 40)])
+        handle = gang.submit(client, with_lightning, str(tmp_path), data=data, timeout=200)
+        assert handle.result() == [1, 1]
+    assert sorted(row for report in handle.reports() for row in report["rows"]) == list(range(40))

@@ -17,9 +17,13 @@ SMALL_CARDS = pytest.mark.sim("two", "--memory", "256MiB", "--context-memory", "
 
 
 def status(*arguments):
+    return invoke(status_command, *arguments)
+
+
+def invoke(command, *arguments):
     # The command, run in this process, would take over our logger if that had no handler.
     with mock.patch.object(logging.getLogger("dask_rig"), "handlers", [logging.NullHandler()]):
-        return CliRunner().invoke(status_command, ["--timeout", "60s", *map(str, arguments)])
+        return CliRunner().invoke(command, ["--timeout", "60s", *map(str, arguments)])
 
 
 def reported(*arguments):

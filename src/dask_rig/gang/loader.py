@@ -5,6 +5,11 @@ fetched once, by the rank, and order and length are the same with any number of 
 """
 
 import contextlib
+import functools
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -80,9 +85,25 @@ class PassThroughDataset:
                 "a shard's loader is already split among the ranks, and its dataset cannot be "
                 "indexed; use the loader as it is, or dask_rig.gang.huggingface.Trainer"
             )
+        if torch.utils.data.get_worker_info() is not None:
+            _take_sigterm_only_from_parent()
         return index.batch
 
     __getitems__ = __getitem__
+
+
+@functools.cache
+def _take_sigterm_only_from_parent() -> None:
+    """In a loader's worker. Its rank could not save, if a queue's signal to all had ended it."""
+    parent = multiprocessing.parent_process()
+
+    def wait() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != (parent and parent.pid):
+            pass
+        os._exit(0)  # As torch's own handler does.
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    threading.Thread(target=wait, name="dask-rig-sigterm", daemon=True).start()
 
 
 class ShardLoader(DataLoader):  # type: ignore[misc]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import os
 import pickle
 import random
 import time
@@ -23,6 +24,7 @@ from dask_rig.launch.slot_states import SlotLife, SlotState
 from dask_rig.launch.worker_process import WorkerProcess
 from dask_rig.machine import vendors
 from dask_rig.planning import Slot
+from dask_rig.process import stacks
 from dask_rig.process.messages import ExitCutOff, Terminated
 from dask_rig.process.templates import Template, TemplatePool
 from dask_rig.worker import identity
@@ -89,6 +91,7 @@ class RigNanny(Nanny):
         self._last_fault: str | None = None
         self._supervisor: asyncio.Task[None] | None = None
         self._changed, self._settling = asyncio.Event(), asyncio.Lock()
+        self.handlers["rig_dump_stacks"] = self._dump_stacks
         # The keeper watches memory, and nobody reads a nanny's own metrics. With many
         # nannies on the scheduler's loop, these timers would slow it down.
         for name in ("memory_monitor", "monitor", "tick", "ticks"):
@@ -184,6 +187,13 @@ class RigNanny(Nanny):
             # It may install or upload code that the template holds.
             self._restarting_plugins += (name,)
         return await super().plugin_add(plugin, name)
+
+    async def _dump_stacks(self) -> str:
+        """Of a worker that does not answer."""
+        if (process := self.process) is None or not (process.pid and process.worker_dir):
+            return "Its process has ended."
+        path = os.path.join(process.worker_dir, stacks.WORKER_FILE)
+        return await asyncio.to_thread(stacks.dump_from_file, process.pid, path, False)
 
     def _announce_change(self) -> None:
         self._changed.set()

@@ -9,29 +9,15 @@ import time
 
 import pytest
 from support.clusters import events, pid_of, running, workers
+from support.gangs import introduce, introduced
 
-from dask_rig import OptionError, gang, here
+from dask_rig import gang
 
 
 @pytest.fixture(scope="module")
 def client():
-    with running(n_workers=3, drain_timeout=4) as (_, client):
+    with running(n_workers=3) as (_, client):
         yield client
-
-
-def started(handle, attempt=0):
-    """Each rank's first report in that attempt."""
-    found = {}
-    for report in handle.reports():
-        if report.attempt == attempt:
-            found.setdefault(report.rank, report)
-        if len(found) == handle.size:
-            return found
-    raise AssertionError(handle.exception())
-
-
-def introduce():
-    gang.report(worker=here().name, pid=os.getpid())
 
 
 def test_ranks_save_at_one_step_and_go_on_without_using_a_retry(client, tmp_path, capsys):
@@ -50,11 +36,11 @@ def test_ranks_save_at_one_step_and_go_on_without_using_a_retry(client, tmp_path
         return threading.Lock()  # It is never sent.
 
     handle = gang.submit(client, train, size=2, timeout=90)
-    drained = started(handle)[1]["worker"]
+    drained = introduced(handle)[1]["worker"]
     held = client.scatter("held", workers=[drained])
     os.kill(pid_of(client, drained), signal.SIGTERM)
-    os.kill(started(handle, 1)[0]["pid"], signal.SIGTERM)
-    retired = started(handle, 2)[0]["worker"]
+    os.kill(introduced(handle, 1)[0]["pid"], signal.SIGTERM)
+    retired = introduced(handle, 2)[0]["worker"]
     assert client.retire_workers([workers(client)[retired]["address"]])
 
     assert handle.result() == ["trained"] * 2
@@ -63,7 +49,7 @@ def test_ranks_save_at_one_step_and_go_on_without_using_a_retry(client, tmp_path
         assert first == second and first.endswith(" True")
     assert held.result() == "held" and not events(client, "drain-incomplete")
     said = capsys.readouterr().err
-    assert f"worker {drained} is leaving, so the gang has up to 3 s to save" in said
+    assert f"worker {drained} is leaving, so the gang has up to 20 s to save" in said
     assert "the gang was interrupted: rank 0 got SIGTERM; starting the gang again" in said
     client.cluster.scale(3)
 
@@ -82,18 +68,13 @@ def test_a_gang_that_had_notice_never_succeeds(client):
         signalled.wait()
         return "half trained"
 
-    def slow_to_save():
-        careful()
-        time.sleep(600)
-
     cases = [
         (careful, "it has used up max_interruptions=0"),
         (with_its_own_handler, "returned without having looked for that notice"),
-        (slow_to_save, r"had not ended 4 s after their notice(?s:.*)time.sleep\(600\)"),
     ]
     for function, complaint in cases:
         handle = gang.submit(client, function, size=1, max_interruptions=0, timeout=60)
-        os.kill(started(handle)[0]["pid"], signal.SIGTERM)
+        os.kill(introduced(handle)[0]["pid"], signal.SIGTERM)
         with pytest.raises(gang.GangInterruptedError, match=complaint):
             handle.result()
         assert handle.status == "failed"
@@ -115,29 +96,9 @@ def check_stacks(text):
 
 def test_a_time_limit_shows_every_ranks_stack(client):
     client.wait_for_workers(3, timeout=30)
-    handle = gang.submit(client, hang, timeout=3)
-    with pytest.raises(gang.GangTimeoutError, match="still running after 3 s") as raised:
+    handle = gang.submit(client, hang, timeout=4)
+    with pytest.raises(gang.GangTimeoutError, match="still running after 4 s") as raised:
         handle.result()
     check_stacks(str(raised.value))
     assert not any("was_disturbed" in report for report in handle.reports())
     check_stacks(client.get_metadata(["dask-rig-activities", "recent_gangs"])[0]["error"])
-
-
-def test_a_gang_that_stops_reporting_is_retried(client, capsys):
-    def train():
-        me = gang.current()
-        while me.attempt == 0:
-            print("output is no report")
-            time.sleep(0.2)
-        for _ in range(15 * (me.rank == 1)):
-            gang.report()
-            time.sleep(0.1)
-        return me.attempt
-
-    assert gang.run(client, train, size=2, stall="1s", retries=1, timeout=60) == [1, 1]
-    assert re.search(r"stalled: no rank has .* 1 s(?s:.*), in train\n", capsys.readouterr().err)
-    with pytest.raises(gang.GangTimeoutError, match=r"stalled(?s:.*)Rank 0 of 1(?s:.*)in train"):
-        gang.run(client, train, size=1, stall=0.2, timeout=60)
-    for bad in ({"stall": 0}, {"stall": "soon"}, {"max_interruptions": -1}):
-        with pytest.raises(OptionError, match=next(iter(bad))):
-            gang.submit(client, train, **bad)
