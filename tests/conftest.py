@@ -145,6 +145,12 @@ def _is_resource_tracker(process):
         return False
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_runs(tmp_path_factory):
+    """So that the tests' clusters stay out of their user's `dask-rig list`."""
+    os.environ["DASK_RIG_RUNS"] = str(tmp_path_factory.mktemp("runs"))
+
+
 @pytest.fixture
 def commands(tmp_path):
     """Starts commands and scripts, and ends whichever are still running."""

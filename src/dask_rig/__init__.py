@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dask_rig.deploy.cuda import CUDAWorker, LocalCUDACluster
     from dask_rig.deploy.host import RigWorker
     from dask_rig.deploy.local import LocalRigCluster
+    from dask_rig.detached.connection import connect
     from dask_rig.errors import (
         DeviceMemoryError,
         LaunchError,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
         OptionError,
         RigError,
         RigWarning,
+        RunError,
         StepCrashError,
         StepTimeoutError,
         TooManyBadRowsError,
@@ -53,6 +55,7 @@ __all__ = [
     "RigError",
     "RigWarning",
     "RigWorker",
+    "RunError",
     "Slot",
     "StepCrashError",
     "StepTimeoutError",
@@ -60,6 +63,7 @@ __all__ = [
     "WriteError",
     "WriteReport",
     "bad_rows",
+    "connect",
     "gang",
     "here",
     "map_batches",
@@ -73,6 +77,7 @@ _NAMES_BY_MODULE = {
     "deploy.cuda": ("CUDAWorker", "LocalCUDACluster"),
     "deploy.host": ("RigWorker",),
     "deploy.local": ("LocalRigCluster",),
+    "detached.connection": ("connect",),
     "errors": (
         "DeviceMemoryError",
         "LaunchError",
@@ -80,6 +85,7 @@ _NAMES_BY_MODULE = {
         "OptionError",
         "RigError",
         "RigWarning",
+        "RunError",
         "StepCrashError",
         "StepTimeoutError",
         "TooManyBadRowsError",

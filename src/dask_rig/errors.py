@@ -64,6 +64,10 @@ class WriteError(RigError, RuntimeError):
     """`write` cannot use a folder, or cannot continue what is in it."""
 
 
+class RunError(RigError, RuntimeError):
+    """A run cannot be found, read or reached."""
+
+
 class GangError(RigError, RuntimeError):
     """A gang could not start, or one of its ranks failed."""
 
@@ -112,8 +116,8 @@ def name_the_host(error: BaseException | None) -> bool:
         if isinstance(error, ModuleNotFoundError) and " on the host " not in str(error):
             host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
             error.msg = (
-                f"{error} on the host {host}, whose Python is {sys.executable}; install it there, or, "
-                "if it is your own, keep it in the script's project and out of .gitignore"
+                f"{error} on the host {host}, whose Python is {sys.executable}; install it there, "
+                "or, if it is your own, keep it in the script's project and out of .gitignore"
             )
             error.args, is_amended = (error.msg,), True
         error = error.__cause__ or error.__context__

@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from dask_rig.allocation.tasks import INSIDE_VARIABLE, Task
@@ -82,7 +83,12 @@ def cluster_in_allocation(
     return None
 
 
-def run_as_client(cluster: "ClusterBase", script: str, arguments: tuple[str, ...]) -> int:
+def run_as_client(
+    cluster: "ClusterBase",
+    script: str,
+    arguments: tuple[str, ...],
+    on_signal: Callable[[int], None],
+) -> int:
     import dask.config
 
     from dask_rig.deploy.scheduler_cluster import SchedulerCluster
@@ -106,7 +112,7 @@ def run_as_client(cluster: "ClusterBase", script: str, arguments: tuple[str, ...
             return _shell_status(subprocess.call(command, env=environ))
         from dask_rig.script.guard import run_guarded
 
-        return run_guarded(command, environ)
+        return run_guarded(command, environ, on_signal)
     finally:
         keys.remove()
 

@@ -7,8 +7,20 @@ import click
 
 from dask_rig import __version__
 
-_COMMANDS = ("worker", "run", "plan", "probe", "status", "doctor", "cloud")
-_LACKING = () if sys.platform == "linux" else ("worker", "probe", "doctor")
+_COMMANDS = (
+    "worker",
+    "run",
+    "submit",
+    "list",
+    "logs",
+    "cancel",
+    "plan",
+    "probe",
+    "status",
+    "doctor",
+    "cloud",
+)
+_LACKING = () if sys.platform == "linux" else ("worker", "submit", "probe", "doctor")
 
 
 class _LazyGroup(click.Group):

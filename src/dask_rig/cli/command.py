@@ -28,6 +28,12 @@ class RigCommand(FlagParser):
             return super().invoke(ctx)
 
 
+def forget_working_directory() -> None:
+    """`python -m` searches it first, but a submitted run must import from its snapshot."""
+    if not sys.flags.safe_path and sys.path[0] == os.getcwd():
+        del sys.path[0]
+
+
 def _hide_from_ps(given: Mapping[str, Any]) -> None:
     """Every user of a host can read a command line, and ours may last for days."""
     secrets: list[str] = []

@@ -1,5 +1,6 @@
 """`dask-rig run`."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -8,11 +9,13 @@ from typing import Any
 import click
 
 from dask_rig import running
-from dask_rig.allocation.tasks import this_task
+from dask_rig.allocation.tasks import INSIDE_VARIABLE, this_task
 from dask_rig.cli.command import RigCommand
 from dask_rig.cli.flags import given_flags, worker_flags
 from dask_rig.cli.reporting import logger, plain_reports
+from dask_rig.detached.lifetime import Lifetime
 from dask_rig.errors import OptionError
+from dask_rig.runs.environment import this_job
 
 
 @click.command(name="run", cls=RigCommand, context_settings={"allow_interspersed_args": False})
@@ -77,15 +80,19 @@ def main(
     page = {"dashboard_address": dashboard_address} if dashboard_address or not dashboard else {}
     # As under `python SCRIPT`, so that workers can import the modules beside it.
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    for signum in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
-        signal.signal(signum, lambda got, _: sys.exit(128 + got))
-    with plain_reports():
+    lifetime = Lifetime({signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)})
+    with plain_reports(), contextlib.ExitStack() as stack:
         task = None if alone else this_task(os.environ, ntasks)
         is_in_job = "SLURMD_NODENAME" in os.environ or "SGE_ROOT" in os.environ
         if is_in_job and "gpus" not in options and not given_flags(ssh):
             from dask_rig.deploy.job_gpus import hide_gpus_of_other_jobs
 
             hide_gpus_of_other_jobs()
+        is_detached = (task or this_job()[1]) and INSIDE_VARIABLE not in os.environ
+        if is_detached and not (task and task.rank) and not given_flags(ssh):
+            from dask_rig.detached.announced import as_a_run
+
+            stack.enter_context(as_a_run(lifetime, [script, *arguments]))
         if given_flags(ssh):
             if task is not None:
                 raise OptionError("srun or mpirun has already chosen the hosts; drop --hosts")
@@ -100,6 +107,11 @@ def main(
         with cluster:
             if dashboard or dashboard_address:
                 logger.info("the dashboard is at %s", cluster.dashboard_link)
-            run = running.run_as_gang if gang else running.run_as_client
-            status = run(cluster, os.path.abspath(script), arguments)
-    sys.exit(status)
+            lifetime.follow(cluster)
+            path = os.path.abspath(script)
+            if gang:
+                status = running.run_as_gang(cluster, path, arguments)
+            else:
+                status = running.run_as_client(cluster, path, arguments, lifetime.note)
+            lifetime.note_end_of_script(status)
+        sys.exit(status)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -18,6 +18,7 @@ from dask_rig.options.declarations import Use, names_for
 if TYPE_CHECKING:
     from rich.text import Text
 
+    from dask_rig.detached.following import RunView
     from dask_rig.monitor.status import Status
 
 _GRACE_SECONDS = 3.0
@@ -36,7 +37,7 @@ def _time_flag(flag: str, default: str, help: str) -> Callable[[Command], Comman
 
 
 @click.command(name="status", cls=RigCommand)
-@click.argument("address", required=False)
+@click.argument("address", metavar="[NAME|ADDRESS]", required=False)
 @click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line each time.")
 @click.option("--hosts", "hosts_only", is_flag=True, help="List hosts, without their workers.")
@@ -54,16 +55,21 @@ def main(
 ) -> None:
     """Show what a cluster's hosts, workers and GPUs are doing.
 
-    ADDRESS is the scheduler's, or its scheduler file. Default: DASK_SCHEDULER_ADDRESS.
+    NAME is a run's, or the id of one of its jobs; of a run that has ended, this says how.
+    ADDRESS is a scheduler's, or its scheduler file. Default: DASK_SCHEDULER_ADDRESS.
     """
+    from dask_rig.cli.targets import run_named
+    from dask_rig.detached.following import RunView, views_of
     from dask_rig.monitor.status_client import statuses
 
-    async def follow(show: Callable[["Status"], None]) -> None:
-        source = statuses(address, resolve(given_flags(flags)), timeout)
+    async def follow(show: Callable[["Status | RunView"], None]) -> None:
+        options, run = resolve(given_flags(flags)), run_named(address)
+        source: AsyncGenerator[Status | RunView, None]
+        source = views_of(run, options, timeout) if run else statuses(address, options, timeout)
         async with contextlib.aclosing(source):
             async for status in source:
                 show(status)
-                if not watch:
+                if not watch or (isinstance(status, RunView) and status.state.outcome):
                     return
                 await asyncio.sleep(interval)
 
@@ -79,23 +85,23 @@ def main(
 @contextlib.contextmanager
 def _output(
     watch: bool, as_json: bool, hosts_only: bool, interval: float
-) -> Iterator[Callable[["Status"], None]]:
+) -> Iterator[Callable[["Status | RunView"], None]]:
     from rich.console import Console
     from rich.live import Live
 
-    from dask_rig.monitor.terminal import lines_of
+    from dask_rig.detached.following import as_json_fields, lines_of
 
     console = Console()
     if as_json:
         # An activity's fields may hold what msgpack takes and JSON does not, such as bytes.
         settings: Any = {"indent": None if watch else 2, "default": repr, "skipkeys": True}
-        yield lambda status: click.echo(json.dumps(status, **settings))
+        yield lambda status: click.echo(json.dumps(as_json_fields(status), **settings))
     elif watch and console.is_terminal and not console.is_dumb_terminal:
         screen = _Screen(old_after=interval + _GRACE_SECONDS)
         # It also redraws by itself, to warn while the scheduler keeps us waiting.
         with Live(console=console, get_renderable=screen.text, refresh_per_second=1) as live:
 
-            def redraw(status: "Status") -> None:
+            def redraw(status: "Status | RunView") -> None:
                 screen.fill(lines_of(status, hosts_only, console.height - 2))
                 live.refresh()
 

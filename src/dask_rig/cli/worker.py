@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from dask_rig import __version__
-from dask_rig.cli.command import RigCommand
+from dask_rig.cli.command import RigCommand, forget_working_directory
 from dask_rig.cli.flags import given_flags, worker_flags
 from dask_rig.cli.reporting import plain_reports
 from dask_rig.deploy.host import RigWorker
@@ -19,6 +19,7 @@ from dask_rig.deploy.queue_warnings import warning_signal
 from dask_rig.deploy.serving import serve
 from dask_rig.errors import RigError
 from dask_rig.launch.reports import report_failure
+from dask_rig.runs.environment import JOB_TAG_VARIABLE
 from dask_rig.scaling.launchers import on_node
 
 
@@ -47,6 +48,8 @@ def main(
     SIGTERM makes them hand their results to other workers before they exit.
     Ctrl-C, or a second signal, stops them at once.
     """
+    if JOB_TAG_VARIABLE in os.environ:
+        forget_working_directory()
     # SSH hosts and VMs receive their options over a connection, and pass them as click's `obj`.
     options = {**given_flags(flags), **(click.get_current_context().obj or {})}
     if name := os.environ.get("DASK_WORKER_NAME"):  # Set by Dask's Kubernetes operator.

@@ -23,6 +23,7 @@ from dask_rig.errors import LaunchError, OptionError, UnknownOptionError
 from dask_rig.launch.transport import prepare_transport
 from dask_rig.options import Options, values
 from dask_rig.pipeline import missing_resources
+from dask_rig.project import sharing
 from dask_rig.scaling import launchers
 from dask_rig.scaling.adaptive import GroupAdaptive
 from dask_rig.scaling.backend import Backend
@@ -345,6 +346,7 @@ class GroupCluster(SchedulerCluster):
             prepare_transport(pool.options)
 
     async def after_start(self) -> None:
+        await sharing.share(self.scheduler_comm)  # type: ignore[arg-type]
         for pool in self._pools.values():
             if len(self._pools) > 1:
                 await missing_resources.announce_slots(self.scheduler_comm, pool.workers)

@@ -1,6 +1,7 @@
 """What the cluster classes of all the queues share."""
 
 import asyncio
+import logging
 import os
 import secrets
 from collections.abc import Callable, Mapping
@@ -20,16 +21,24 @@ from dask_rig.jobqueue.queues.base import QueueSystem
 from dask_rig.jobqueue.template import NO_NAME, JobTemplate
 from dask_rig.network import keys
 from dask_rig.options import values
+from dask_rig.runs import presence
+from dask_rig.runs.environment import JOB_TAG_VARIABLE, this_job
 from dask_rig.scaling.pools import UNNAMED
 
 if TYPE_CHECKING:
     from dask_rig.options import keywords
 
+logger = logging.getLogger("dask_rig")
+
 _FOR_BASE_CLASS = ("name", "loop", "asynchronous", "silence_logs")
 _NOT_FOR_POOLS = {*FOR_CLUSTER, "job_cls", "scheduler_cls"} - {"config_name"}
-#: Set for a driver whose jobs must be found even if it is killed.
-JOB_TAG_VARIABLE = "_DASK_RIG_JOB_TAG"
 _NO_ADDRESS = "tcp://scheduler:8786"
+
+
+def access_among(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that may say which of a site's clusters or servers has the jobs."""
+    names = ("job_extra_directives", "cancel_command_extra")
+    return {name: keywords[name] for name in names if keywords.get(name)}
 
 
 class QueueCluster(GroupCluster):
@@ -84,6 +93,14 @@ class QueueCluster(GroupCluster):
         self.job_tag = os.environ.get(JOB_TAG_VARIABLE) or f"dask-rig-{secrets.token_hex(6)}"
         self._templates: dict[str, JobTemplate] = {}
         self._backends: list[Jobs] = []
+        self._presence: presence.Presence | None = None
+        kind, (within, own_job) = type(self).job_cls.config_name, this_job()
+        self._as_a_run: dict[str, Any] = {
+            "name": given.get("name"),
+            "job_id": own_job if within == kind else None,
+            "scheduler": kind,
+            "queue_access": access_among(given),
+        }
         self.shared_temp_directory = arguments.setting("shared_temp_directory")
         shared = keys.shared_folder(self.shared_temp_directory)
         self.handover_folder = str(shared)
@@ -187,9 +204,22 @@ class QueueCluster(GroupCluster):
             if name != UNNAMED:
                 with naming_pool(name):
                     await template.system.check_queue(self._make_job(name))
+        if JOB_TAG_VARIABLE not in os.environ:  # Or it is part of a submitted run.
+            self._presence = presence.announce(job_tag=self.job_tag, **self._as_a_run)
+        if self._presence is not None:
+            self.background.start(self._stay_listed(self._presence))
         await super().after_start()
 
+    async def _stay_listed(self, listed: presence.Presence) -> None:
+        """For `dask-rig list` and the other commands, of which `cancel` closes the cluster."""
+        listed.publish(self.scheduler, self.security, self.dashboard_link)
+        await listed.until_cancelled(self.job_ids)
+        logger.warning("closing the cluster, for `dask-rig cancel`")
+        await self.before_close()
+
     async def before_close(self) -> None:
+        if self._presence is not None:
+            await self._presence.close()
         await super().before_close()
         await asyncio.gather(*(jobs.close() for jobs in self._backends))
         self._keys.remove()

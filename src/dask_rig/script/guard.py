@@ -6,7 +6,7 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from dask_rig.process import interpreter, trees
@@ -16,8 +16,10 @@ _LAUNCHER_CHECK_SECONDS = 0.25
 _RELAYED = {signal.SIGUSR1: signal.SIGINT, signal.SIGUSR2: signal.SIGTERM}
 
 
-def run_guarded(command: Sequence[str], environ: Mapping[str, str]) -> int:
-    """Returns the command's exit status as a shell would give it."""
+def run_guarded(
+    command: Sequence[str], environ: Mapping[str, str], on_signal: Callable[[int], None]
+) -> int:
+    """Returns the exit status as a shell would give it. `on_signal` comes before the script's."""
     call = interpreter.python_command(__name__, "guard", [os.getpid(), list(command)])
     # Blocked until the guard has handlers for them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _RELAYED)
@@ -27,6 +29,7 @@ def run_guarded(command: Sequence[str], environ: Mapping[str, str]) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def relay(signum: int, _: object) -> None:
+        on_signal(signum)
         if signum == signal.SIGTERM:
             process.send_signal(signal.SIGUSR2)
         elif not _is_in_foreground():

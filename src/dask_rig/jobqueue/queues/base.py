@@ -115,6 +115,18 @@ class QueueSystem(abc.ABC):
             fix = f"did you mean {close!r}?" if close else f"give one of {', '.join(known[:30])}"
             raise OptionError(f"this site has no queue {name!r}; {fix}")
 
+    async def refusal_of(self, job: Job) -> str | None:
+        """What the queue says against a job, where it can be asked without queueing one."""
+        return None
+
+    @abc.abstractmethod
+    def start_after(self, job: Job, other: str) -> None:
+        """Keeps it waiting until the job with that id has ended, in whatever way."""
+
+    async def postpone(self, job: Job, id: str, seconds: float) -> None:
+        """Where one job cannot wait for another, `start_after` lasts only this much longer."""
+        return
+
     def cancel_command(self, job: Job) -> list[str]:
         return shlex.split(job.cancel_command)
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import shlex
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +20,7 @@ _IDLE, _REMOVED, _COMPLETED, _HELD = "1", "3", "4", "5"
 # Hold code 16 only means that the job's input is still being spooled.
 _STATUS = "ifThenElse(JobStatus==5&&HoldReasonCode=?=16,1,JobStatus)"
 _REASON = "ifThenElse(JobStatus==5,HoldReason,LastRejMatchReason)"
+_NOT_BEFORE, _FIRST_WAIT_SECONDS = "DaskRigNotBefore", 180
 _MODEL = re.compile(r'DeviceName\s*==\s*"([^"]*)"')
 
 
@@ -56,6 +58,17 @@ class HTCondor(QueueSystem):
 
     def add_tag(self, job: Job) -> None:
         job.job_header_dict["MY.DaskRigTag"] = f'"{job.tag}"'
+
+    def start_after(self, job: Job, other: str) -> None:
+        """Only DAGMan has dependencies. So it waits for a time, which the other job moves on."""
+        job.job_header_dict[f"MY.{_NOT_BEFORE}"] = int(time.time()) + _FIRST_WAIT_SECONDS
+        earlier, wanted = _setting(job, "requirements"), f"time() > MY.{_NOT_BEFORE}"
+        job.job_header_dict.pop("requirements", None)
+        job.job_header_dict["requirements"] = f"({earlier}) && {wanted}" if earlier else wanted
+
+    async def postpone(self, job: Job, id: str, seconds: float) -> None:
+        until = str(int(time.time() + seconds))
+        (await commands.run(["condor_qedit", *_schedd_of(job), id, _NOT_BEFORE, until])).checked()
 
     async def own_jobs(self, job: Job) -> dict[str, str]:
         ours = ["-constraint", f"DaskRigTag=!=undefined&&JobStatus!={_REMOVED}"]
@@ -112,11 +125,14 @@ class HTCondor(QueueSystem):
         return [log_folder(job) / f"worker-{job.job_id}.{stream}" for stream in ("err", "out")]
 
 
-async def _condor_q(job: Job, *arguments: str) -> str:
-    # Whatever picks the schedd for condor_rm picks it for condor_q.
+def _schedd_of(job: Job) -> list[str]:
+    """Whatever picks the schedd for condor_rm picks it for the other commands."""
     pairs = itertools.pairwise(shlex.split(job.cancel_command))
-    schedd = [word for pair in pairs if pair[0] in ("-name", "-pool") for word in pair]
-    return (await commands.run(["condor_q", *schedd, *arguments])).checked()
+    return [word for pair in pairs if pair[0] in ("-name", "-pool") for word in pair]
+
+
+async def _condor_q(job: Job, *arguments: str) -> str:
+    return (await commands.run(["condor_q", *_schedd_of(job), *arguments])).checked()
 
 
 def _status(status: str, reason: str) -> GroupStatus:

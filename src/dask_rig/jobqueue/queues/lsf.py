@@ -97,6 +97,9 @@ class Lsf(QueueSystem):
         listing = (await commands.run(["bqueues", "-w"])).checked()
         return list(commands.by_first_word(listing))[1:]
 
+    def start_after(self, job: Job, other: str) -> None:
+        self.add_directive(job, f'-w "ended({other})"')
+
     async def own_jobs(self, job: Job) -> dict[str, str]:
         answer = await commands.run(["bjobs", "-noheader", "-o", "jobid job_description"])
         # In some versions, only these words tell an empty listing from a failure.

@@ -100,6 +100,9 @@ class Pbs(QueueSystem):
         listing = (await commands.run(["qstat", "-Q", "-f"])).checked()
         return re.findall(r"^Queue: (\S+)", listing, re.MULTILINE)
 
+    def start_after(self, job: Job, other: str) -> None:
+        self.add_directive(job, f"-W depend=afterany:{other}")
+
     async def own_jobs(self, job: Job) -> dict[str, str]:
         ids = (await commands.run(["qselect", "-u", getpass.getuser()])).checked().split()
         return _by_id((await commands.run(["qstat", "-f", *ids])).output) if ids else {}

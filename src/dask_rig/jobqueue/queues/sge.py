@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -107,6 +108,16 @@ class Sge(QueueSystem):
 
     async def queue_names(self, job: Job) -> list[str]:
         return (await commands.run(["qconf", "-sql"])).checked().split()
+
+    async def refusal_of(self, job: Job) -> str | None:
+        """It is checked against the site's hosts as if they were idle."""
+        with job.job_file() as path:
+            answer = await commands.run([*shlex.split(job.submit_command), "-w", "v", path])
+        said = (answer.stderr + answer.output).strip().splitlines()
+        return "; ".join(said[-3:]) if answer.status else None
+
+    def start_after(self, job: Job, other: str) -> None:
+        self.add_directive(job, f"-hold_jid {other}")
 
     async def own_jobs(self, job: Job) -> dict[str, str]:
         if not (ids := _rows((await commands.run(["qstat"])).checked())):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -155,6 +156,15 @@ class Slurm(QueueSystem):
         flags = ["--noheader", "--all", "--format=%R", *self._cluster_flags(job)]
         listing = (await commands.run(["sinfo", *flags])).checked()
         return [line.strip() for line in listing.splitlines() if not line.startswith("CLUSTER: ")]
+
+    async def refusal_of(self, job: Job) -> str | None:
+        with job.job_file() as path:
+            answer = await commands.run([*shlex.split(job.submit_command), "--test-only", path])
+        said = re.sub(r"sbatch: (error: )?|allocation failure: ", "", answer.stderr)
+        return "; ".join(said.strip().splitlines()) if answer.status else None
+
+    def start_after(self, job: Job, other: str) -> None:
+        self.add_directive(job, f"--dependency=afterany:{other}")
 
     async def own_jobs(self, job: Job) -> dict[str, str]:
         flags = ["--noheader", "--all", f"--user={os.getuid()}", "--format=%i %o"]
