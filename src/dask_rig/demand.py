@@ -29,6 +29,8 @@ class Demand(NamedTuple):
     pipeline: str | None = None
     #: How many there are, if that may be less than `amount`.
     limit: int | None = None
+    #: Work that is not yet due is a reason to keep workers, but not to ask for any.
+    is_due: bool = True
 
 
 def seconds_each(group: TaskGroup, unknown: float = _UNKNOWN_SECONDS) -> float:
@@ -44,7 +46,7 @@ def seconds_each(group: TaskGroup, unknown: float = _UNKNOWN_SECONDS) -> float:
 class PoolStatus(TypedDict):
     #: Whether its workers are known to have GPUs.
     has_gpus: bool
-    #: The jobs, VMs or hosts that are wanted and have yet to join. None count after a failed start.
+    #: The jobs, VMs or hosts that are wanted and have yet to join. 0 once starts keep failing.
     coming: int
 
 

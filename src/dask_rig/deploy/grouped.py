@@ -15,7 +15,6 @@ from distributed import Adaptive, Scheduler, Status
 from distributed.exceptions import WorkerStartTimeoutError
 from distributed.utils import NoOpAwaitable
 
-from dask_rig.demand import PoolStatus
 from dask_rig.deploy.base import POLL_SECONDS
 from dask_rig.deploy.pool_keywords import group_count, naming_pool
 from dask_rig.deploy.scheduler_cluster import SchedulerCluster
@@ -30,7 +29,7 @@ from dask_rig.scaling.backend import Backend
 from dask_rig.scaling.division import WorkerKind
 from dask_rig.scaling.fleet import Fleet
 from dask_rig.scaling.policy import GroupSize, ScalingTarget, Timing
-from dask_rig.scaling.pools import UNNAMED, Limits, Pool
+from dask_rig.scaling.pools import UNNAMED, Limits, Pool, keep_informed, statuses_of
 from dask_rig.scaling.scheduler_view import SchedulerView
 from dask_rig.scaling.waiting import QueueTimeoutError
 
@@ -40,8 +39,6 @@ TIMING_DEFAULTS = {"join_timeout": "15m", "retire_timeout": "10m", "renew_ahead"
 _TERMINATE_SECONDS = 5.0
 # A shorter wait in a queue is not worth a word.
 _QUIET_SECONDS = 10.0
-# How often the scheduler is told of changes, and how often even if there are none.
-_TELL_SECONDS, _RETELL_SECONDS = 0.25, 5.0
 
 
 def take_timing(given: dict[str, Any]) -> Timing:
@@ -356,10 +353,10 @@ class GroupCluster(SchedulerCluster):
                     self.scheduler_comm, pool.options, may_have_gpus
                 )
         await self._scheduler_view.open()
-        await self._scheduler_view.show([], self._pool_statuses())
+        await self._scheduler_view.show([], statuses_of(self._pools.values()))
         for fleet in self._fleets:
             fleet.open(self.name)
-        self.background.start(self._keep_scheduler_informed())
+        self.background.start(keep_informed(self._scheduler_view, self._pools.values()))
         self.background.start(self._stop_without_scheduler())
         if self.waits_for_first_workers:
             for fleet in self._fleets:
@@ -381,25 +378,6 @@ class GroupCluster(SchedulerCluster):
             await fleet.step()
         for fleet in self._fleets:
             await fleet.wait_accepted()
-
-    def _pool_statuses(self) -> dict[str, PoolStatus]:
-        return {
-            name: PoolStatus(has_gpus=pool.has_gpus, coming=pool.fleet.coming)
-            for name, pool in self._pools.items()
-        }
-
-    async def _keep_scheduler_informed(self) -> None:
-        """Now and then even of what it knows, since a restart empties its metadata."""
-        told, told_at = None, -math.inf
-        while self._closing is None:
-            for pool in self._pools.values():
-                pool.learn_workers(self._scheduler_view)
-            now = [each for fleet in self._fleets for each in fleet.waiting], self._pool_statuses()
-            if now != told or time.monotonic() > told_at + _RETELL_SECONDS:
-                with contextlib.suppress(OSError):
-                    await self._scheduler_view.show(*now)
-                    told, told_at = now, time.monotonic()
-            await asyncio.sleep(_TELL_SECONDS)
 
     async def _stop_without_scheduler(self) -> None:
         await self.wait_for_loss_of_scheduler()

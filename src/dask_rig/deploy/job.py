@@ -92,7 +92,7 @@ class JobWorkers(RigWorker):
     async def _send(self, operation: str, **message: Any) -> None:
         from distributed import rpc
 
-        arguments = self.security.get_connection_args("worker")
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # A cluster that has closed has removed its keys too.
+            arguments = self.security.get_connection_args("worker")
             async with rpc(self.scheduler_address, connection_args=arguments) as scheduler:
                 await getattr(scheduler, operation)(**message)

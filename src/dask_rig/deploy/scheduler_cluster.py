@@ -106,8 +106,8 @@ class SchedulerCluster(ClusterBase):
                 if self.scheduler is not None and self.scheduler.status != Status.closed:
                     await self.scheduler.close()
             finally:
-                self._silencing.close()
-                await super()._close()  # type: ignore[no-untyped-call]
+                with self._silencing:
+                    await super()._close()  # type: ignore[no-untyped-call]
                 self.after_close()
 
 

@@ -54,7 +54,8 @@ class _Supply(NamedTuple):
 def divide(demands: Sequence[Demand], pools: Mapping[str, PoolState]) -> dict[str, int]:
     """Of pools that could do the same work, the earlier is filled first."""
     paced = list(_paced(demands, pools))
-    needed, ample = (_groups_for([_whole(d, by) for d in paced], pools) for by in (1, _SLACK))
+    needed = _groups_for([_whole(demand, 1) for demand in paced if demand.is_due], pools)
+    ample = _groups_for([_whole(demand, _SLACK) for demand in paced], pools)
     sizes = {name: max(needed[name], min(pools[name].wanted, ample[name])) for name in pools}
     # Groups that hold large results stay until others, with room for those, have joined.
     memory = {name: sum(k.number * k.memory for k in pool.workers) for name, pool in pools.items()}

@@ -99,8 +99,9 @@ class Fleet:
 
     @property
     def coming(self) -> int:
-        """How many groups are wanted and have yet to join, unless the last one failed to."""
-        if self.lifecycle.state not in (FleetState.STARTING, FleetState.RUNNING):
+        """How many groups are wanted and have yet to join, unless starts keep failing."""
+        is_failing = self.lifecycle.state is FleetState.FAILING and self._backoff.is_lasting
+        if is_failing or self.is_closed:
             return 0
         ready = {g.name for g in self.groups.values() if g.ready_at and not g.is_leaving}
         return max(0, self.wanted - len(self._scheduler_view.members(ready)))

@@ -163,6 +163,11 @@ class Backoff:
         self._rounds, self._next_start = 0, -math.inf
 
     @property
+    def is_lasting(self) -> bool:
+        """Whether it is more than a bad node or two."""
+        return self._rounds > 2
+
+    @property
     def delay(self) -> float:
         return min(_LONGEST_DELAY, _FIRST_DELAY * 2.0 ** min(self._rounds - 1, 20))
 

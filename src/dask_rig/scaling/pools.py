@@ -1,11 +1,15 @@
 """A pool: a fleet of groups that are alike, with its limits and what its workers offer."""
 
+import asyncio
+import contextlib
 import math
+import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from dask_rig.demand import PoolStatus
 from dask_rig.options import Options
 from dask_rig.options.resolve import with_overrides
 from dask_rig.planning import Slot
@@ -20,6 +24,8 @@ from dask_rig.scaling.scheduler_view import SchedulerView
 UNNAMED = ""
 # Of a worker that has no limit, and of workers in a group that has not been seen.
 _ANY_MEMORY, _ANY_NUMBER = 2.0**50, 10**6
+# How often the scheduler is told of changes, and how often even if there are none.
+_TELL_SECONDS, _RETELL_SECONDS = 0.25, 5.0
 
 
 class Limits(NamedTuple):
@@ -60,6 +66,24 @@ class Pool:
         else:
             sizes = {k.removeprefix(group.name): v["workers"] for k, v in group.reports.items()}
         return [end for node, n in sizes.items() for end in launchers.names_of_workers(node, n)]
+
+
+def statuses_of(pools: Iterable[Pool]) -> dict[str, PoolStatus]:
+    return {p.name: PoolStatus(has_gpus=p.has_gpus, coming=p.fleet.coming) for p in pools}
+
+
+async def keep_informed(view: SchedulerView, pools: Collection[Pool]) -> None:
+    """Tells the scheduler now and then even what it knows, since a restart empties its metadata."""
+    told, told_at = None, -math.inf
+    while not all(pool.fleet.is_closed for pool in pools):
+        for pool in pools:
+            pool.learn_workers(view)
+        now = [each for pool in pools for each in pool.fleet.waiting], statuses_of(pools)
+        if now != told or time.monotonic() > told_at + _RETELL_SECONDS:
+            with contextlib.suppress(OSError):
+                await view.show(*now)
+                told, told_at = now, time.monotonic()
+        await asyncio.sleep(_TELL_SECONDS)
 
 
 def planned_workers(slots: Iterable[Slot], nodes: int) -> list[WorkerKind]:

@@ -74,6 +74,14 @@ class Workload(extension.Part):
             work = sum(n * seconds_each(group) for group, n in by_group.items())
             number = round(sum(by_group.values()))
             yield Demand("task", work / seconds, dict(resources), limit=number)
+        # Or a graph whose CPU and GPU tasks take turns would queue for its GPUs each time.
+        later = {
+            tuple(task.resource_restrictions.items())
+            for task in scheduler.tasks.values()
+            if task.resource_restrictions and task.state == "waiting"
+        }
+        for resources in later - counts.keys():
+            yield Demand("task", 1, dict(resources), limit=1, is_due=False)
 
     def _needs(self, task: TaskState) -> Mapping[str, float]:
         """A task that only GPU workers are allowed to run needs a GPU, though it asks for none."""

@@ -51,6 +51,7 @@ def settled(demands):
         ([Demand("task", 10**6)], (0, 10)),
         ([Demand("task", 10**6, limit=17)], (0, 2)),
         ([Demand("task", 3, GPU)], (2, 0)),
+        ([Demand("task", 3, GPU, is_due=False)], (0, 0)),
         ([Demand("task", 5, {"CPU": 4})], (0, 2)),
         ([Demand("task", 5, {"GPU": 2})], (0, 0)),
         ([Demand("task", 5, {"LICENCE": 1})], (0, 0)),
@@ -83,6 +84,7 @@ def test_gpus_are_not_piled_up_while_the_cpu_jobs_that_would_feed_them_wait():
         ([Demand("task", 30)], (0, 3)),  # Nearly two jobs' worth, so a third is not let go.
         ([Demand("task", 20)], (0, 2)),
         ([Demand("rank", 4)], (2, 0)),
+        ([Demand("task", 1, GPU, is_due=False)], (1, 0)),
         (pipeline(1, 1e6), (1, 10)),
     ],
 )

@@ -140,6 +140,21 @@ def test_a_success_ends_the_back_off_even_if_the_failure_was_raised():
     asyncio.run(main())
 
 
+def test_groups_count_as_coming_until_their_starts_keep_failing():
+    async def main():
+        provider = Provider()
+        provider.is_down = True
+        fleet, scheduler_view = await opened(provider, 2)
+        await until(lambda: fleet.failure)
+        assert fleet.coming == 2
+        await until(lambda: not fleet.coming)
+        assert scheduler_view.events.count("group-failed") >= 4
+        provider.is_down = False
+        await fleet.close()
+
+    asyncio.run(main())
+
+
 def test_nothing_is_replaced_in_a_cluster_whose_start_has_failed():
     async def main():
         provider = Provider()
