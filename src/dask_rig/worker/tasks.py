@@ -96,7 +96,7 @@ class TaskGuard:
                 return call()
 
         outcome = watched() if self._context is None else self._context.run(str(key), watched)
-        if name_the_host(error := upstream.error_in(outcome)):
+        if (error := upstream.error_in(outcome)) is not None and name_the_host(error):
             outcome.update(upstream.error_message(error))
         if watcher is not None:
             if error is None:
