@@ -80,7 +80,8 @@ def rows_in(out, kind):
 
 
 def finished(out):
-    return len(list(out.glob("_dask_rig/partitions/*")))
+    bounds = (marker.name.split("-") for marker in out.glob("_dask_rig/parts/*"))
+    return sum(int(stop) - int(start) for start, stop, *_ in bounds)
 
 
 def wait_for_moment(driver, out, count, deadline):

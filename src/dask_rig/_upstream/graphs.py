@@ -1,16 +1,18 @@
 """The private names of Dask's task graphs that steps and writes rely on."""
 
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from dask._task_spec import Alias as Alias
 from dask._task_spec import DataNode as DataNode
 from dask._task_spec import GraphNode as GraphNode
+from dask._task_spec import List as List
 from dask._task_spec import Task as Task
 from dask._task_spec import TaskRef as TaskRef
 from dask._task_spec import convert_legacy_graph
-from dask._task_spec import cull as cull
-from dask.core import flatten
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+Graph = Mapping[Any, GraphNode]
 
 
 class UnfusedTask(Task):
@@ -28,22 +30,34 @@ def meta_of(collection: Any) -> Any:
     return collection._meta
 
 
-def task_graph(parts: list[Any]) -> tuple[dict[Any, GraphNode], list[Any], dict[Any, Any]]:
-    """The optimised tasks, the key of each partition, and the annotations that are left, by key.
+def as_tasks(graph: Mapping[Any, Any], more_keys: Iterable[Any] = ()) -> dict[Any, GraphNode]:
+    """With tuples and plain values turned into nodes."""
+    tasks: dict[Any, GraphNode] = convert_legacy_graph(graph, {*graph, *more_keys})
+    return tasks
 
-    `parts` is one collection, or several arrays.
-    """
-    if hasattr(parts[0], "expr"):
-        collection = parts[0].optimize()  # This may merge the partitions of small files.
-        keys, graph = collection.__dask_keys__(), collection.expr.__dask_graph__()
-    else:
-        keys = list(flatten([each.__dask_keys__() for each in parts]))
-        merged = HighLevelGraph.merge(*(each.__dask_graph__() for each in parts))
-        graph = parts[0].__dask_optimize__(merged, keys)
-    annotated = (layer for layer in getattr(graph, "layers", {}).values() if layer.annotations)
-    annotations = {key: layer.annotations for layer in annotated for key in layer}
-    tasks = dict(graph)
-    return convert_legacy_graph(tasks, {*tasks, *keys}), keys, annotations
+
+def needed(tasks: Graph, keys: Iterable[Any], known: Container[Any] = ()) -> dict[Any, GraphNode]:
+    """The tasks that it takes to compute these, when the values of `known` are there already."""
+    found: dict[Any, GraphNode] = {}
+    stack = list(keys)
+    while stack:
+        key = stack.pop()
+        if key not in found and key not in known and (task := tasks.get(key)) is not None:
+            found[key] = task
+            stack += task.dependencies
+    return found
+
+
+def annotated(tasks: dict[Any, GraphNode], annotations: Mapping[Any, Any]) -> Any:
+    """A graph that a scheduler's `get` takes."""
+    if not annotations:
+        return tasks
+    groups: dict[int, tuple[Any, dict[Any, Any]]] = {}
+    for key, task in tasks.items():
+        own = annotations.get(key)
+        groups.setdefault(id(own), (own, {}))[1][key] = task
+    layers = {str(n): MaterializedLayer(part, own) for n, (own, part) in groups.items()}
+    return HighLevelGraph(layers, {name: set() for name in layers})
 
 
 def fused_parts(task: Task) -> tuple[dict[Any, GraphNode], Any, dict[Any, Any]] | None:

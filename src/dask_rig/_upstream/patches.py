@@ -286,7 +286,9 @@ STEP_SCHEDULING = Patch(
     "The records of the tasks in a graph with `map_batches`",
     "Their restrictions are changed, to [place them and hold them back]"
     "(pipelines.md#backpressure). A finished task with a small result, such as a "
-    "write, is replaced by that result, so that losing a worker does not repeat it.",
+    "write, is replaced by that result, so that losing a worker does not repeat it. Tasks are "
+    "added to load a model early, and to [fill batches](pipelines.md#batches) from several "
+    "partitions.",
     "correctness",
     (
         Uses(f"{_SCHEDULER}.valid_workers", "worker_restrictions resource_restrictions"),
@@ -294,6 +296,9 @@ STEP_SCHEDULING = Patch(
         Uses(f"{_SCHEDULER}._task_to_msg", "run_spec dependencies"),
         Has(f"{_SCHEDULER}.worker_objective", "ts ws"),
         Has(f"{_SCHEDULER}.is_rootish", "ts"),
+        Has(f"{_SCHEDULER}.new_task", "key spec state computation"),
+        Has(f"{_SCHEDULER}.client_desires_keys", "keys client"),
+        Uses("distributed.scheduler:TaskState.add_dependency", "dependencies dependents"),
     ),
 )
 ADAPTIVE_TARGET = Patch(

@@ -1,9 +1,11 @@
 """The parts of the scheduler's and a worker's state through which a pipeline is scheduled."""
 
 import contextlib
+import logging
 import pickle
+import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dask._task_spec import Task
@@ -93,6 +95,48 @@ def is_placed_by_shuffle(task: TaskState) -> bool:
 def fills_a_shuffle(task: TaskState) -> bool:
     """P2P's transfers and barrier return a number, and leave their rows in workers' buffers."""
     return any(id_from_key(each.key) for each in (task, *task.dependents))
+
+
+def add_task(scheduler: Scheduler, spec: Task, like: TaskState) -> TaskState:
+    """With the other's priority and restrictions. `begin` sets it going."""
+    task = scheduler.new_task(
+        spec.key, spec, "released", next(reversed(scheduler.computations), None)
+    )
+    task.priority, task.retries = like.priority, like.retries
+    task.resource_restrictions = like.resource_restrictions
+    task.worker_restrictions = like.worker_restrictions
+    task.host_restrictions = like.host_restrictions
+    task.group.span_id = like.group.span_id
+    for key in spec.dependencies:
+        task.add_dependency(scheduler.tasks[key])
+    return task
+
+
+def begin(scheduler: Scheduler, task: TaskState) -> None:
+    scheduler.transitions({task.key: "waiting"}, f"dask-rig-{time.time()}")
+
+
+def redefine(scheduler: Scheduler, specs: Mapping[TaskState, Task]) -> None:
+    """Give other work to tasks in the state "no-worker". Another task must need their inputs."""
+    for task, spec in specs.items():
+        for each in task.dependencies:
+            each.dependents.discard(task)
+            (each.waiters or set()).discard(task)
+        task.run_spec, task.dependencies = spec, set()
+        for key in spec.dependencies:
+            task.add_dependency(scheduler.tasks[key])
+    released: Any = dict.fromkeys((task.key for task in specs), "released")
+    scheduler.transitions(released, f"dask-rig-{time.time()}")
+
+
+def _is_not_about_ours(record: logging.LogRecord) -> bool:
+    """A graph that is submitted again meets the tasks that we changed. Dask rightly keeps those."""
+    text = str(record.msg)
+    return not (text.startswith("Detected different") and _OURS.search(text))
+
+
+_OURS = re.compile(r"old run_spec: .* loads\(|old dependencies: \{\('.*-batches-")
+logging.getLogger("distributed.scheduler").addFilter(_is_not_about_ours)
 
 
 def replace_by_value(scheduler: Scheduler, task: TaskState, pickled: bytes) -> None:

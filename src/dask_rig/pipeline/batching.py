@@ -1,47 +1,51 @@
-"""A step's task: one partition, batch by batch."""
+"""A step's task: one partition or several, batch by batch."""
 
 import contextlib
+import queue
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-from distributed import Reschedule, get_worker
+from distributed import Reschedule, Worker, get_worker, secede
 
 from dask_rig._upstream import scheduling as upstream
-from dask_rig.errors import (
-    DeviceMemoryError,
-    RigError,
-    RigWarning,
-    StepCrashError,
-    StepTimeoutError,
-    TooManyBadRowsError,
-)
-from dask_rig.pipeline.bad_rows import BadRow, as_plain_data
-from dask_rig.pipeline.factory import Instance, StepFactory
+from dask_rig.errors import DeviceMemoryError, RigError, RigWarning
+from dask_rig.pipeline.factory import Call, Instance, StepFactory
 from dask_rig.pipeline.gpu_memory import give_back_memory, release_if_out_of_memory
 from dask_rig.pipeline.instances import InstanceCache, StepInstances, cache_for
 from dask_rig.pipeline.placement import REPORT, Report, StepPlacement, halving_warning
-from dask_rig.pipeline.tally import Note
-from dask_rig.rows import take_rows
+from dask_rig.pipeline.setting_aside import IS_COSTLY, SetAside
+from dask_rig.pipeline.spans import Span
 
-_ENDS_THE_PROCESS = (StepCrashError, StepTimeoutError)
+_POLL_SECONDS = 1.0
 
-#: The calls under way in this process, by the step's use and the partition.
-_calls: dict[tuple[str, int], tuple[Instance, range, float]] = {}
+
+class _Batch(NamedTuple):
+    span: Span
+    rows: range
 
 
 def run_partition(factory: StepFactory, number: int, partition: Any) -> Any:
-    try:
-        worker = get_worker()
-    except ValueError:
-        worker = None
-    cache, placement = cache_for(worker, factory), factory.placement
-    with cache.using(factory) as own:
+    return run_partitions(factory, [number], [partition])[0]
+
+
+def run_partitions(factory: StepFactory, numbers: list[int], partitions: list[Any]) -> list[Any]:
+    """The result for each."""
+    return run_and_report(factory, numbers, partitions)[0]
+
+
+def run_and_report(
+    factory: StepFactory, numbers: list[int], partitions: list[Any]
+) -> tuple[list[Any], Report]:
+    worker, placement = _worker(), factory.placement
+    if worker is not None and placement.concurrency:
+        secede()  # It only waits, so the worker may start the next.
+    cache = cache_for(worker, factory)
+    with cache.using(factory, len(numbers)) as own:
         try:
-            result, report = _Partition(cache, own, factory, number, partition).run()
+            results, report = _Task(cache, own, factory, numbers, partitions).run()
         except Exception as error:
             others = cache.loaded_beside(own)
             if not (others and release_if_out_of_memory(error)):
@@ -49,7 +53,7 @@ def run_partition(factory: StepFactory, number: int, partition: Any) -> Any:
             give_back_memory()
             if not cache.report_conflict([placement, *others]):
                 raise _too_few_gpus(placement, others) from error
-            own.batch_size, report = factory.batch_size, None
+            own.batch_size, report = placement.batch_size, None
     if report is None:
         raise Reschedule  # Not in the handler, where it would count as running out of memory.
     if worker is not None:
@@ -58,16 +62,49 @@ def run_partition(factory: StepFactory, number: int, partition: Any) -> Any:
         cache.tally.seconds += report.seconds
         if report.halved:
             warnings.warn(halving_warning(placement.name, *report.halved), RigWarning, stacklevel=1)
-    return result
+    return results, report
 
 
-def describe_call(use: str, number: int, least: float) -> tuple[float, str, str] | None:
-    """How long this partition's call has taken, if `least` or more; its rows; and its stack."""
-    if (call := _calls.get((use, number))) is None:
+def load(factory: StepFactory) -> None:
+    """Make the step while its first input is being prepared."""
+    cache = cache_for(_worker(), factory)
+    try:
+        with cache.using(factory, 0) as own:
+            cache.give_back(own, cache.take(own, factory))
+    except Exception as error:  # The first partition meets it again, and reports it.
+        traceback.clear_frames(error.__traceback__)
+        give_back_memory()
+
+
+def _worker() -> Worker | None:
+    try:
+        return get_worker()
+    except ValueError:
         return None
-    instance, rows, began = call
-    seconds = time.monotonic() - began
-    return (seconds, _named(rows), instance.stack()) if seconds >= least else None
+
+
+class CallUnderWay(NamedTuple):
+    step: str
+    partition: int
+    #: Its partitions and rows.
+    where: str
+    seconds: float
+    stack: str
+
+
+#: Those of this process that are calling a step.
+_tasks: set["_Task"] = set()
+
+
+def calls_under_way() -> list[CallUnderWay]:
+    """The oldest of each task."""
+    return list(filter(None, (task.oldest_call(0) for task in _tasks.copy())))
+
+
+def describe_call(use: str, number: int, least: float) -> CallUnderWay | None:
+    """The oldest of the task that begins with this partition, if it has taken `least` or more."""
+    found = (task.oldest_call(least) for task in _tasks.copy() if task.key == (use, number))
+    return next(found, None)
 
 
 def _too_few_gpus(placement: StepPlacement, others: list[StepPlacement]) -> DeviceMemoryError:
@@ -79,90 +116,124 @@ def _too_few_gpus(placement: StepPlacement, others: list[StepPlacement]) -> Devi
     )
 
 
-class _Partition:
+class _Task:
     """A batch that fails is split, until its parts fit in memory or its bad rows are found."""
 
     def __init__(
-        self, cache: InstanceCache, own: StepInstances, factory: StepFactory, number: int, data: Any
+        self,
+        cache: InstanceCache,
+        own: StepInstances,
+        factory: StepFactory,
+        numbers: list[int],
+        partitions: list[Any],
     ) -> None:
-        self._cache, self._own, self._factory, self._format = cache, own, factory, own.format
-        self._placement, self._number, self._data = factory.placement, number, data
-        self._count = own.format.count(data)
-        self._results: list[Any] = []
-        self._bad: list[BadRow] = []
-        self._left_out: list[int] = []
-        self._has_good_rows = False
+        self._cache, self._own, self._factory = cache, own, factory
+        self._placement, self._format = factory.placement, factory.format
+        self.key, self._numbers = (self._placement.use, numbers[0]), numbers
+        self._sizes = list(map(self._format.count, partitions))
+        self._spans = self._spans_of(partitions)
+        self._bad = SetAside(cache, factory, dict(zip(numbers, self._sizes, strict=True)))
+        #: The next to be called is the last.
+        self._pending: list[_Batch] = []
+        self._calls: dict[Call, _Batch] = {}
+        self._were_killed: set[_Batch] = set()
         #: The size of the first batch that ran out of memory.
         self._too_many = 0
+        self._call_seconds = 0.0
 
-    def run(self) -> tuple[Any, Report]:
-        log = self._factory.log
-        known = {each.row: each for each in log.read(self._number)} if log else {}
-        with self._making():
-            instance = self._cache.take(self._own, self._factory)
+    def _spans_of(self, partitions: list[Any]) -> list[Span]:
+        may_span, sizes = self._placement.spans_partitions, self._sizes
+        filled = [at for at, size in enumerate(sizes) if size and may_span]
+        shared = self._format.spans([partitions[at] for at in filled]) if filled else []
+        groups = [[filled[at] for at in group] for group in shared]
+        groups += [[at] for at, size in enumerate(sizes) if not (size and may_span)]
+
+        def span(group: list[int]) -> Span:
+            columns = (self._numbers, partitions, sizes)
+            numbers, own, counts = ([column[at] for at in group] for column in columns)
+            return Span(numbers, own, counts, self._format.join(own))
+
+        return list(map(span, groups))
+
+    def run(self) -> tuple[list[Any], Report]:
+        for span in reversed(self._spans):
+            self._pending += [_Batch(span, rows) for rows in reversed(self._bad.skip_known(span))]
         began = time.perf_counter()
-        try:
-            start = 0
-            for end in *sorted(known), self._count:
-                self._run_rows(instance, range(start, end))
-                if end in known:
-                    self._set_aside(known[end])
-                start = end + 1
-        finally:
-            self._cache.give_back(self._own, instance)
-        if self._placement.max_bad_rows:
-            self._tell(is_finished=True)
-        if log and len(self._bad) > len(known):
-            log.save(self._number, self._bad)
-        kept = self._data
-        if self._left_out:
-            kept = take_rows(kept, np.delete(np.arange(self._count), self._left_out))
-        halved = (self._too_many, self._own.batch_size or self._count) if self._too_many else None
-        result = self._format.concat(self._results, kept)
-        return result, Report(self._count, time.perf_counter() - began, halved)
+        if self._pending:
+            with self._making():
+                self._instance = self._cache.take(self._own, self._factory)
+            began = time.perf_counter()
+            _tasks.add(self)
+            try:
+                self._call_for_all()
+            finally:
+                _tasks.discard(self)
+                for call in self._calls:
+                    self._instance.cancel(call)
+                self._cache.give_back(self._own, self._instance)
+                del self._instance  # An error's traceback would keep the model.
+        self._bad.finish()
+        results: dict[int, Any] = {}
+        for span in self._spans:
+            results.update(zip(span.numbers, self._format.outputs(span), strict=True))
+        seconds = time.perf_counter() - began
+        if concurrency := self._placement.concurrency:
+            seconds = self._call_seconds / concurrency
+        halved = (self._too_many, self._own.batch_size or 0) if self._too_many else None
+        report = Report(self._sizes, seconds, self._own.load_seconds, halved)
+        return [results[number] for number in self._numbers], report
 
-    def _run_rows(self, instance: Instance, rows: range) -> None:
-        pending, was_killed = [rows], set[range]()
-        while pending:
-            rows = pending.pop()
-            if (size := self._own.batch_size) and len(rows) > size:
-                pending.append(rows[size:])
-                rows = rows[:size]
-            if not rows:
-                continue
+    def _call_for_all(self) -> None:
+        instance: Instance = self._instance
+        ended = queue.SimpleQueue[Call]()
+        most = 1 if self._placement.is_sample else instance.most_calls
+        while self._pending or self._calls:
             with self._making():
                 instance.make_ready()
-            try:
-                self._results.append(self._call(instance, rows))
-                self._has_good_rows = True
-                continue
-            except Exception as error:
-                if getattr(error, "was_killed", False) and rows not in was_killed:
-                    was_killed.add(rows)
-                    pending.append(rows)
-                elif len(rows) > 1 and release_if_out_of_memory(error):
-                    self._too_many = self._too_many or len(rows)
-                    self._own.batch_size = (len(rows) + 1) // 2
-                    pending.append(rows)
-                elif not self._may_be_the_rows(error):
-                    _say_where(error, f"in the step {self._where()}, {_named(rows)}")
-                    raise
-                elif len(rows) == 1:
-                    self._set_aside(self._record(rows.start, error), error)
-                else:
-                    # Halving would pay for a time limit or a new process at every level.
-                    size = 1 if isinstance(error, _ENDS_THE_PROCESS) else (len(rows) + 1) // 2
-                    pending += reversed([rows[at : at + size] for at in range(0, len(rows), size)])
-            if self._too_many and not self._placement.is_isolated:
-                give_back_memory()
+            if self._pending and len(self._calls) < most and ended.empty():
+                span, rows = self._pending.pop()
+                if (size := self._own.batch_size) and len(rows) > size:
+                    self._pending.append(_Batch(span, rows[size:]))
+                    rows = rows[:size]
+                batch = self._format.slice(span.rows, rows.start, rows.stop)
+                self._calls[call := Call(self._factory, batch, ended.put)] = _Batch(span, rows)
+                instance.start(call)
+            if not self._pending or len(self._calls) >= most or not ended.empty():
+                try:
+                    call = ended.get(timeout=_POLL_SECONDS)
+                except queue.Empty:
+                    continue
+                self._note_end(call, self._calls.pop(call))
 
-    def _call(self, instance: Instance, rows: range) -> Any:
-        key = self._placement.use, self._number
-        _calls[key] = instance, rows, time.monotonic()
-        try:
-            return instance.call(self._format.slice(self._data, rows.start, rows.stop))
-        finally:
-            _calls.pop(key, None)
+    def _note_end(self, call: Call, batch: _Batch) -> None:
+        (span, rows), error, call.error = batch, call.error, None
+        self._call_seconds += call.seconds
+        if error is None:
+            span.results[rows.start] = call.result
+            self._bad.has_good_rows = True
+            if self._placement.is_sample and self._format.has_enough(self._format.outputs(span)[0]):
+                self._pending.clear()
+            return
+        if getattr(error, "was_killed", False) and batch not in self._were_killed:
+            self._were_killed.add(batch)
+            self._pending.append(batch)
+        elif len(rows) > 1 and release_if_out_of_memory(error):
+            self._too_many = self._too_many or len(rows)
+            self._own.batch_size = min((len(rows) + 1) // 2, self._own.batch_size or len(rows))
+            self._pending.append(batch)
+        elif not self._may_be_the_rows(error):
+            _say_where(error, f"in the step {self._placement.name}, {span.named(rows)}")
+            raise error
+        elif len(rows) == 1:
+            self._bad.add(span, rows.start, error)
+        else:
+            # Halving would pay for a time limit or a new process at every level.
+            size = 1 if isinstance(error, IS_COSTLY) else (len(rows) + 1) // 2
+            starts = reversed(range(0, len(rows), size))
+            self._pending += [_Batch(span, rows[at : at + size]) for at in starts]
+        if self._too_many and not self._placement.is_isolated:
+            del error
+            give_back_memory()
 
     def _may_be_the_rows(self, error: Exception) -> bool:
         """A result that breaks the contract is the step's fault, as is a GPU that another fills."""
@@ -170,56 +241,21 @@ class _Partition:
             return False
         if release_if_out_of_memory(error):
             return not self._cache.loaded_beside(self._own)
-        return isinstance(error, _ENDS_THE_PROCESS) or not isinstance(error, RigError)
+        return isinstance(error, IS_COSTLY) or not isinstance(error, RigError)
 
-    def _record(self, position: int, error: Exception) -> BadRow:
-        label, values = self._format.describe(
-            self._format.slice(self._data, position, position + 1)
-        )
-        return BadRow(
-            step=self._placement.name,
-            partition=self._number,
-            row=position,
-            index=as_plain_data(label),
-            input=as_plain_data(values),
-            exception=as_plain_data(f"{type(error).__name__}: {error}"),
-            traceback="".join(traceback.format_exception(error)),
-        )
-
-    def _set_aside(self, row: BadRow, error: Exception | None = None) -> None:
-        self._bad.append(row)
-        filled = self._format.fill(self._format.slice(self._data, row.row, row.row + 1))
-        if filled is None:
-            self._left_out.append(row.row)
-        else:
-            self._results.append(filled)
-        self._tell(row, error)
-
-    def _tell(
-        self, row: BadRow | None = None, error: Exception | None = None, is_finished: bool = False
-    ) -> None:
-        log = self._factory.log
-        note = Note(
-            partition=self._number,
-            rows=self._count,
-            new=[row.to_json()] if row else [],
-            count=len(self._bad),
-            is_slow=isinstance(error, _ENDS_THE_PROCESS),
-            has_good_rows=self._has_good_rows,
-            is_finished=is_finished,
-            expected=self._factory.partitions,
-            earlier_bad_rows=log.earlier_bad_rows if log else 0,
-            earlier_rows=log.earlier_rows if log else 0,
-        )
-        if (tally := self._cache.tally) is None:
-            verdict = self._cache.ask("rig_bad_rows", use=self._placement.use, note=note)
-        elif not (verdict := tally.add(note)) and (warning := tally.take_warning()):
-            warnings.warn(warning, RigWarning, stacklevel=1)
-        if verdict:
-            raise TooManyBadRowsError(verdict) from error
-
-    def _where(self) -> str:
-        return f"{self._placement.name}, partition {self._number}"
+    def oldest_call(self, least: float) -> CallUnderWay | None:
+        """For another thread."""
+        instance, now = getattr(self, "_instance", None), time.monotonic()
+        calls: Sequence[tuple[Call, _Batch]] = list(self._calls.copy().items())
+        begun = [(now - call.began, call, batch) for call, batch in calls if call.began]
+        if instance is None or not begun:
+            return None
+        seconds, call, (span, rows) = max(begun, key=lambda each: each[0])
+        if seconds < least:
+            return None
+        number = span.numbers[span.locate(rows.start)[0]]
+        stack = instance.stack(call)
+        return CallUnderWay(self._placement.name, number, span.named(rows), seconds, stack)
 
     @contextlib.contextmanager
     def _making(self) -> Iterator[None]:
@@ -227,12 +263,9 @@ class _Partition:
             yield
         except Exception as error:
             name = self._placement.name
-            _say_where(error, f"while making the step {name}, for partition {self._number}")
+            doing = "in" if self._calls else "while making"
+            _say_where(error, f"{doing} the step {name}, for partition {self._numbers[0]}")
             raise
-
-
-def _named(rows: range) -> str:
-    return f"rows {rows[0]} to {rows[-1]}"
 
 
 def _say_where(error: Exception, where: str) -> None:

@@ -2,26 +2,26 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
+import time
 import weakref
-from collections.abc import Coroutine, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import psutil
 from distributed import Reschedule, Status, Worker
 
 from dask_rig.background import Background
 from dask_rig.machine import cuda_driver
+from dask_rig.pipeline.asynchronous import AsyncInstance
 from dask_rig.pipeline.factory import Instance, LocalInstance, StepFactory
 from dask_rig.pipeline.gpu_memory import give_back_memory
 from dask_rig.pipeline.placement import StepPlacement
+from dask_rig.pipeline.scheduler_requests import ask, start_on, wait_on
 from dask_rig.pipeline.tally import Tally, without_a_cluster
 
-T = TypeVar("T")
-
 _POLL_SECONDS = 0.5
-# A scheduler that is taking in a large graph answers late.
-_ANSWER_SECONDS = 120.0
 # A further instance is made only while the worker would stay below this share of its memory limit.
 _MEMORY_SHARE = 0.5
 # A call that has taken the first share is stopped at the second, before its worker is killed.
@@ -34,9 +34,8 @@ class StepInstances:
 
     def __init__(self, factory: StepFactory, is_single: bool) -> None:
         self.placement, self.is_single = factory.placement, is_single
-        self.format = factory.make_format()
         #: It shrinks when a batch runs out of memory.
-        self.batch_size = factory.batch_size
+        self.batch_size = factory.placement.batch_size
         #: Tasks that have an instance, or wait for one.
         self.users = 0
         self.partitions_left = factory.partitions
@@ -44,6 +43,7 @@ class StepInstances:
         self.idle: list[Instance] = []
         #: The host memory that an instance took.
         self.size = 0
+        self.load_seconds = 0.0
 
     def close(self) -> None:
         self.idle.clear()
@@ -67,26 +67,27 @@ class InstanceCache:
         self.tally: Tally | None = None
 
     @contextlib.contextmanager
-    def using(self, factory: StepFactory) -> Iterator[StepInstances]:
+    def using(self, factory: StepFactory, partitions: int) -> Iterator[StepInstances]:
         """They are not freed meanwhile."""
         placement = factory.placement
         with self._changed:
             if (own := self._steps.get(placement.identity)) is None:
                 has_gpu = bool(self._worker and self._worker.state.total_resources.get("GPU"))
-                own = StepInstances(factory, is_single=placement.needs_gpu or has_gpu)
+                is_single = placement.needs_gpu or has_gpu or bool(placement.concurrency)
+                own = StepInstances(factory, is_single)
                 self._steps[placement.identity] = own
             own.users += 1
             if self._worker and not self._is_watching:
                 self._is_watching = True
                 self._worker.loop.add_callback(lambda: self._background.start(self._watch()))
-        has_failed = True
+        is_last = True
         try:
             yield own
-            has_failed = False
+            is_last = placement.is_sample
         finally:
             with self._changed:
                 own.users -= 1
-                own.partitions_left = 0 if has_failed else own.partitions_left - 1
+                own.partitions_left = 0 if is_last else own.partitions_left - partitions
                 # No scheduler will say that it is over, and the factory may be freed only later.
                 if not (self._worker or own.users) and own.partitions_left <= 0:
                     self.close()
@@ -96,18 +97,21 @@ class InstanceCache:
             self._steps.popitem()[1].close()
 
     def take(self, own: StepInstances, factory: StepFactory) -> Instance:
-        """An instance that nobody else calls until it is given back."""
+        """An instance that nobody else calls until it is given back, unless it is async."""
         with self._changed:
             self._changed.wait_for(lambda: own.idle or self._may_make(own))
             if own.idle:
-                return own.idle.pop()
+                return own.idle[0] if own.placement.concurrency else own.idle.pop()
             self._is_making = True
         try:
             if self._worker and not own.made:
                 self._make_room(own.placement.identity)
-            before = self._memory_in_use()
+            before, began = self._memory_in_use(), time.monotonic()
             own.made.append(instance := self._make(own, factory))
             own.size = max(own.size, self._memory_in_use() - before)
+            own.load_seconds = time.monotonic() - began
+            if own.placement.concurrency:
+                own.idle.append(instance)
             return instance
         finally:
             with self._changed:
@@ -115,12 +119,21 @@ class InstanceCache:
                 self._changed.notify_all()
 
     def _make(self, own: StepInstances, factory: StepFactory) -> Instance:
+        if own.placement.concurrency:
+            permits = functools.partial(self._permits, own) if self._worker else None
+            return AsyncInstance(factory, permits)
         if own.placement.is_isolated:
             from dask_rig.pipeline.isolation import IsolatedInstance
 
             return IsolatedInstance(factory, self._is_overgrown)
         has_one_thread = bool(self._worker and self._worker.state.nthreads == 1)
         return LocalInstance(factory, is_only_one=own.is_single or has_one_thread)
+
+    async def _permits(self, own: StepInstances, held: int, calls: int) -> Any:
+        assert self._worker is not None
+        about = {"identity": own.placement.identity, "address": self._worker.address}
+        asking = ask(self._worker, "rig_permits", **about, held=held, calls=calls, tasks=own.users)
+        return await asyncio.wrap_future(start_on(self._worker, asking))
 
     def _is_overgrown(self, taken: int) -> bool:
         limit = self._worker and self._worker.memory_manager.memory_limit
@@ -134,7 +147,8 @@ class InstanceCache:
 
     def give_back(self, own: StepInstances, instance: Instance) -> None:
         with self._changed:
-            own.idle.append(instance)
+            if not own.placement.concurrency:
+                own.idle.append(instance)
             self._changed.notify_all()
 
     def _may_make(self, own: StepInstances) -> bool:
@@ -156,19 +170,15 @@ class InstanceCache:
 
     def ask(self, request: str, **arguments: Any) -> Any:
         """The scheduler, from a task."""
-        return self._wait_for(self._ask(request, **arguments))
+        assert self._worker is not None
+        return wait_on(self._worker, ask(self._worker, request, **arguments))
 
     def _make_room(self, identity: str) -> None:
         """The last pipeline's model may not fit beside the next."""
+        assert self._worker is not None
         with contextlib.suppress(OSError):
-            if identity in self._wait_for(self._free_unwanted()):
+            if identity in wait_on(self._worker, self._free_unwanted()):
                 raise Reschedule
-
-    def _wait_for(self, request: Coroutine[Any, Any, T]) -> T:
-        worker: Any = self._worker
-        return asyncio.run_coroutine_threadsafe(request, worker.loop.asyncio_loop).result(
-            3 * _ANSWER_SECONDS
-        )
 
     def _unused(self) -> list[str]:
         with self._changed:
@@ -190,7 +200,9 @@ class InstanceCache:
         async with self._freeing:
             here, elsewhere = [], []
             if not (is_closing := self._worker.status in _CLOSING):
-                here, elsewhere = await self._ask("rig_steps_in_use", address=self._worker.address)
+                here, elsewhere = await ask(
+                    self._worker, "rig_steps_in_use", address=self._worker.address
+                )
             with self._changed:
                 freed = [self._steps.pop(each) for each in self._unused() if each not in here]
             # Python refuses new threads once it has begun to exit, which frees them anyway.
@@ -198,11 +210,6 @@ class InstanceCache:
                 if freed:
                     await asyncio.to_thread(_free, freed)
             return list(elsewhere)
-
-    async def _ask(self, request: str, **arguments: Any) -> Any:
-        assert self._worker is not None
-        async with asyncio.timeout(_ANSWER_SECONDS):
-            return await getattr(self._worker.scheduler, request)(**arguments)
 
 
 def _free(steps: list[StepInstances]) -> None:

@@ -30,9 +30,9 @@ from tblib import pickling_support
 from dask_rig.errors import RigError, StepCrashError, StepTimeoutError
 from dask_rig.import_hooks import when_imported
 from dask_rig.machine import cuda_driver
-from dask_rig.pipeline.factory import Instance, LocalInstance, StepFactory
+from dask_rig.pipeline.factory import BlockingInstance, Call, LocalInstance, StepFactory
 from dask_rig.pipeline.gpu_memory import give_back_memory, release_if_out_of_memory
-from dask_rig.process import trees
+from dask_rig.process import stacks, trees
 from dask_rig.process.interpreter import python_command
 
 Connection = multiprocessing.connection.Connection
@@ -44,7 +44,7 @@ _STACK_SECONDS, _DUMP_SECONDS = 0.5, 0.5
 _NOT_BROKEN = (0, 3, 100, 201, cuda_driver.NOT_SUPPORTED)
 
 
-class IsolatedInstance(Instance):
+class IsolatedInstance(BlockingInstance):
     def __init__(self, factory: StepFactory, is_overgrown: Callable[[int], bool]) -> None:
         """`is_overgrown` says whether a call that has taken so many bytes endangers the worker."""
         self._is_overgrown = is_overgrown
@@ -60,7 +60,7 @@ class IsolatedInstance(Instance):
         self._stop()
         self._connection, theirs = multiprocessing.Pipe()
         self._for_stacks, their_stacks = multiprocessing.Pipe()
-        self._dumps = tempfile.TemporaryFile()  # noqa: SIM115
+        self._dumps, self._dumps_read = tempfile.TemporaryFile(), 0  # noqa: SIM115
         with theirs, their_stacks:
             descriptors = [theirs.fileno(), their_stacks.fileno(), self._dumps.fileno()]
             arguments = [*descriptors, os.getpid(), self._factory.placement.needs_gpu]
@@ -76,8 +76,9 @@ class IsolatedInstance(Instance):
             self._stop()
             raise
 
-    def call(self, rows: Any) -> Any:
-        return self._request(rows, self._factory.placement.timeout, self.memory_outside())
+    def call(self, factory: StepFactory, rows: Any) -> Any:
+        message = factory.pickled_format, rows
+        return self._request(message, factory.placement.timeout, self.memory_outside())
 
     def _request(
         self, message: Any, timeout: float | None = None, memory_before: float = math.inf
@@ -130,18 +131,22 @@ class IsolatedInstance(Instance):
         self._stop()
         return error
 
-    def stack(self) -> str:
-        """Not by a signal, which could cut short a system call of a step that goes on."""
+    def stack(self, call: Call) -> str:
         with contextlib.suppress(OSError, EOFError):
             while self._for_stacks.poll():
                 self._for_stacks.recv()  # It came too late for an earlier request.
             self._for_stacks.send(None)
             if self._for_stacks.poll(_STACK_SECONDS):
                 return str(self._for_stacks.recv())
-        return "Its process does not answer, so the call may be holding the GIL."
+        if (process := self._process) is None:
+            return ""
+        try:
+            return stacks.dump(process.pid, self._dumps.fileno())
+        finally:
+            self._dumps_read = os.fstat(self._dumps.fileno()).st_size
 
     def _dumped(self) -> str:
-        self._dumps.seek(0)
+        self._dumps.seek(self._dumps_read)
         return self._dumps.read().decode(errors="replace").strip()
 
     def memory_outside(self) -> int:
@@ -169,14 +174,14 @@ class IsolatedInstance(Instance):
             self._dumps.close()
 
 
-def serve(descriptor: int, stacks: int, dumps: int, parent: int, has_gpu: bool) -> None:
+def serve(descriptor: int, for_stacks: int, dumps: int, parent: int, has_gpu: bool) -> None:
     """The step's process."""
     from dask_rig.script import startup
 
     if sys.platform == "linux":
         trees.die_with_parent(parent)
     trees.outlast_signals()  # A queue signals every process of a job; the worker decides.
-    for each in (descriptor, stacks, dumps):
+    for each in (descriptor, for_stacks, dumps):
         os.set_inheritable(each, False)
     faulthandler.enable(dumps, all_threads=False)
     faulthandler.register(signal.SIGUSR2, dumps, all_threads=False)
@@ -184,19 +189,25 @@ def serve(descriptor: int, stacks: int, dumps: int, parent: int, has_gpu: bool) 
     connection, made = Connection(descriptor), list[LocalInstance]()
 
     def tell_stacks() -> None:
-        with contextlib.suppress(EOFError, OSError), Connection(stacks) as asking:
+        with contextlib.suppress(EOFError, OSError), Connection(for_stacks) as asking:
             while asking.recv() is None:
                 asking.send(made[0].stack() if made else "")
 
     threading.Thread(target=tell_stacks, name="dask-rig-stacks", daemon=True).start()
+    stacks.dump_on_signal(dumps, spare_this_thread=True)
+    factories: list[StepFactory] = []
 
     def handle(message: Any) -> Any:
         if made:
-            return made[0].call(message)
+            pickled_format, rows = message
+            if factories[0].pickled_format != pickled_format:
+                factories[0] = dataclasses.replace(factories[0], pickled_format=pickled_format)
+            return made[0].call(factories[0], rows)
         config, factory = message
         dask.config.config.update(config)
         when_imported("torch", _hold_torch_to_share)
         made.append(LocalInstance(factory, is_only_one=True))
+        factories.append(factory)
         return None
 
     with contextlib.suppress(EOFError, ConnectionError):

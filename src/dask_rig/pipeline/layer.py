@@ -1,85 +1,88 @@
 """A step's tasks: one factory, and one task for each partition."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-import dask
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
-from dask.utils import funcname
-from distributed import Future
 
 from dask_rig._upstream.graphs import Task, TaskRef, UnfusedTask
-from dask_rig.errors import OptionError
 from dask_rig.pipeline.batching import run_partition
 from dask_rig.pipeline.contract import BatchFormat
 from dask_rig.pipeline.factory import StepFactory
 from dask_rig.pipeline.placement import SCHEDULING, StepPlacement
-
-
-@dataclass(frozen=True)
-class StepRequest:
-    """The checked arguments of `map_batches`."""
-
-    step: Any
-    batch_size: int | None
-    resources: dict[str, float] | None
-    #: The step's `init_args` by position, and its `init_kwargs` by name.
-    arguments: dict[int | str, Any]
-    max_bad_rows: float
-    timeout: float | None
-    fill_value: Any
+from dask_rig.pipeline.request import StepRequest
 
 
 class StepLayer:
     def __init__(
-        self, request: StepRequest, batches: BatchFormat, has_device_data: bool = False
+        self,
+        request: StepRequest,
+        batches: BatchFormat,
+        has_device_data: bool = False,
+        around: tuple[Callable[[Any], Any], Callable[[Any, Any], Any]] | None = None,
     ) -> None:
-        self.name = funcname(request.step)
-        lazy = {at: value for at, value in request.arguments.items() if _is_lazy(value)}
-        plain = {at: value for at, value in request.arguments.items() if at not in lazy}
-        try:
-            pickled = cloudpickle.dumps((request.step, plain))
-        except Exception as error:
-            raise OptionError(
-                f"the step {self.name} or its arguments cannot be sent to workers ({error}); "
-                "give a class, and make such things in its __init__"
-            ) from error
-        self._lazy = dask.delayed(dict, pure=True)(list(lazy.items())) if lazy else None  # type: ignore[attr-defined]
-        self._fields = pickled, cloudpickle.dumps(batches), request.batch_size
+        """`around` makes the step's input from a partition, and the output from the step's result
+        and that partition. Those are tasks of their own, so they run on CPU workers."""
+        self.name, self._request = request.name, request
+        self._format, self._is_sample = cloudpickle.dumps(batches), batches.is_sample
+        self._keeps_rows = batches.keeps_rows
+        self._has_device_data, self._around = has_device_data, around
         # A dataframe reaches the scheduler as this layer, and its tasks are made there.
         self._requirement = SCHEDULING
-        self._request, self._has_device_data = request, has_device_data
-        self._identity = tokenize(self._fields, self._lazy, request.max_bad_rows, request.timeout)
 
     def __dask_tokenize__(self) -> Any:
-        return self._identity, self._request.resources
+        request = self._request
+        settings = request.resources, request.workers, request.spans_partitions
+        return request.identity, settings, self._format, cloudpickle.dumps(self._around)
 
-    def tasks(self, name: str, inputs: list[Any]) -> dict[Any, Any]:
-        factory, request = f"step-factory-{tokenize(name)}", self._request
+    def shared_tasks(self, name: str, partitions: int) -> dict[Any, Any]:
+        factory, request = _factory_of(name), self._request
         placement = StepPlacement(
             name=self.name,
-            identity=self._identity,
+            identity=request.identity,
             use=factory,
-            partitions=len(inputs),
+            partitions=partitions,
             resources=request.resources,
             has_device_data=self._has_device_data,
             max_bad_rows=request.max_bad_rows,
             timeout=request.timeout,
+            batch_size=request.batch_size,
+            spans_partitions=request.spans_partitions and not self._is_sample,
+            workers=request.workers,
+            concurrency=request.concurrency,
+            is_sample=self._is_sample,
+            keeps_rows=self._keeps_rows,
         )
-        graph = {} if self._lazy is None else dict(self._lazy.dask)
-        computed: Any = {} if self._lazy is None else TaskRef(self._lazy.key)
-        graph[factory] = UnfusedTask(factory, StepFactory, placement, *self._fields, computed)
-        for number, partition in enumerate(inputs):
-            key = name, number
-            graph[key] = UnfusedTask(key, run_partition, TaskRef(factory), number, partition)
-        return graph
+        graph = {} if request.lazy is None else dict(request.lazy.dask)
+        computed: Any = {} if request.lazy is None else TaskRef(request.lazy.key)
+        arguments = placement, request.pickled, self._format, computed
+        return {**graph, factory: UnfusedTask(factory, StepFactory, *arguments)}
+
+    def partition_tasks(self, name: str, number: int, partition: Any) -> dict[Any, Any]:
+        """With the task `(name, number)`."""
+        factory, key = TaskRef(_factory_of(name)), (name, number)
+        if self._around is None:
+            return {key: UnfusedTask(key, run_partition, factory, number, partition)}
+        given, call = (f"input-{name}", number), (f"{name}-call", number)
+        return {
+            given: Task(given, self._around[0], partition),
+            call: UnfusedTask(call, run_partition, factory, number, TaskRef(given)),
+            key: Task(key, self._around[1], TaskRef(call), partition),
+        }
 
     def over(self, collections: list[Any], inputs: list[Any], *more: Any) -> tuple[str, Any]:
         """Its name, and its graph with theirs. `more` is what else the inputs depend on."""
         name = f"{self.name}-{tokenize(self, collections, *more)}"
-        return name, HighLevelGraph.from_collections(name, self.tasks(name, inputs), collections)
+        tasks = self.shared_tasks(name, len(inputs))
+        for number, partition in enumerate(inputs):
+            tasks.update(self.partition_tasks(name, number, partition))
+        return name, HighLevelGraph.from_collections(name, tasks, collections)
+
+
+def _factory_of(name: str) -> str:
+    return f"step-factory-{name.rpartition('-')[2]}"
 
 
 def placement_in(node: object) -> StepPlacement | None:
@@ -90,5 +93,9 @@ def placement_in(node: object) -> StepPlacement | None:
     return placement
 
 
-def _is_lazy(value: Any) -> bool:
-    return isinstance(value, Future) or dask.is_dask_collection(value)  # type: ignore[attr-defined]
+def call_in(node: object) -> tuple[Any, int, Any] | None:
+    """If this task runs a step on one partition: its factory's key, the number, and the input."""
+    if not (isinstance(node, Task) and node.func is run_partition):
+        return None
+    factory, number, partition = node.args
+    return getattr(factory, "target", factory.key), number, partition

@@ -21,13 +21,25 @@ class StepPlacement:
     #: The key of its factory, which tells one use of a step from another.
     use: str
     partitions: int
-    #: None asks for a worker that has no GPU.
+    #: None asks for a worker that has no GPU, and an empty dict prefers one.
     resources: dict[str, float] | None
     #: Whether its input or its result is on a GPU, so that its neighbours need one too.
     has_device_data: bool
     #: A count, or below 1 a fraction.
     max_bad_rows: float
     timeout: float | None
+    batch_size: int | None = None
+    #: Whether a batch may take rows from several partitions.
+    spans_partitions: bool = False
+    workers: int | None = None
+    #: None unless the step is async.
+    concurrency: int | None = None
+    #: Whether it runs only to show what the step returns.
+    is_sample: bool = False
+    #: Whether each row is sure to give one row.
+    keeps_rows: bool = False
+    #: Whether the scheduler may choose which partitions share a task.
+    may_be_grouped: bool = True
     requirement: Requirement = SCHEDULING
 
     @property
@@ -37,7 +49,7 @@ class StepPlacement:
     @property
     def is_isolated(self) -> bool:
         """Whether it runs in a process of its own."""
-        return bool(self.max_bad_rows or self.timeout)
+        return bool(self.max_bad_rows or self.timeout) and not self.concurrency
 
 
 def has_gpu(worker: WorkerState) -> bool:
@@ -45,10 +57,13 @@ def has_gpu(worker: WorkerState) -> bool:
 
 
 class Report(NamedTuple):
-    """Of one partition."""
+    """Of one task."""
 
-    rows: int
+    #: The rows of each of its partitions.
+    sizes: list[int]
+    #: For an async step, its calls' time divided by the concurrency.
     seconds: float
+    load_seconds: float
     #: The size of the first batch that ran out of memory, and the size that then fitted.
     halved: tuple[int, int] | None
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypedDict
 
 from dask_rig.pipeline.bad_rows import BadRow
 from dask_rig.pipeline.placement import StepPlacement
+from dask_rig.planning.records import counted
 
 #: With no good row yet, this many bad ones show that the step is at fault. A row that took a time
 #: limit or a new process to find counts as `_SLOW_ROW` of them.
@@ -61,8 +62,11 @@ class Tally:
         return len(self._finished) >= self._expected
 
     def totals(self, with_records: bool = True) -> Totals:
-        records = (each for _, own in sorted(self._records.items()) for each in own)
-        return Totals(self.seconds, self.bad_rows, list(records) if with_records else [])
+        found = sorted(self._records.items()) if with_records else ()
+        return Totals(self.seconds, self.bad_rows, [each for _, own in found for each in own])
+
+    def add_all(self, notes: list[Note]) -> str | None:
+        return [self.add(note) for note in notes][-1]
 
     def add(self, note: Note) -> str | None:
         """Returns why the run must fail, if it must. A partition that runs again counts once."""
@@ -112,8 +116,10 @@ class Tally:
         """There is one at the first bad row, and one with their number at the end."""
         if self.bad_rows == self._warned_of or (self._warned_of and not self.is_complete):
             return None
+        if self.placement.is_sample:
+            return None
         self._warned_of = count = self.bad_rows
-        rows = f"{count:,} bad row{'s' * (count != 1)}{'' if self.is_complete else ' so far'}"
+        rows = counted(count, "bad row") + ("" if self.is_complete else " so far")
         return (
             f"the step {self.placement.name} has set aside {rows}; dask_rig.bad_rows() lists "
             f"them.{self.examples()}"
@@ -127,7 +133,9 @@ class RecentTallies:
         self._tallies: deque[Tally] = deque(maxlen=_RECENT_STEPS)
 
     def start(self, placement: StepPlacement) -> Tally:
-        self._tallies.append(tally := Tally(placement))
+        tally = Tally(placement)
+        if not placement.is_sample:
+            self._tallies.append(tally)
         return tally
 
     def find(self, use: str) -> Tally | None:

@@ -9,7 +9,6 @@ import collections
 import contextlib
 import functools
 import io
-import marshal
 import operator
 import pickle
 import sys
@@ -114,15 +113,27 @@ def dumps(
     `whole` is a part of `obj` that must be pickled as it is. Without `with_file_names`, cloudpickle
     drops the name of each function's file, and stacks show no source.
     """
-    usual = cloudpickle.Pickler.dispatch_table
-    if with_file_names:
-        usual = usual.new_child({types.CodeType: lambda c: (marshal.loads, (marshal.dumps(c),))})
+    usual = (FileNamePickler if with_file_names else cloudpickle.Pickler).dispatch_table
     try:
         return _Pickler(collections.ChainMap(usual, reducers), is_lenient=False).dumps(obj)  # type: ignore[arg-type]
     except (pickle.PicklingError, TypeError, RuntimeError, ValueError):
         cloudpickle.dumps(whole)
     table = collections.ChainMap(usual, reducers, _MADE_AFRESH)  # type: ignore[arg-type]
     return _Pickler(table, is_lenient=True).dumps(obj)
+
+
+def _reduce_code(code: types.CodeType) -> Any:
+    return _make_code, (*cloudpickle.Pickler.dispatch_table[types.CodeType](code), code.co_filename)
+
+
+def _make_code(make: Callable[..., types.CodeType], args: Any, file_name: str) -> types.CodeType:
+    return make(*args).replace(co_filename=file_name)
+
+
+class FileNamePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """It keeps the name of each function's file, so that stacks show their source."""
+
+    dispatch_table = cloudpickle.Pickler.dispatch_table.new_child({types.CodeType: _reduce_code})
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -42,7 +42,7 @@ def _checksum(value: Any, follows_a_step: bool) -> str | None:
         return None
     if follows_a_step:
         return str(len(value))
-    digester = Digester(frozenset())
+    digester = Digester()
     return str(sum(int.from_bytes(digester.of(item).hash) for item in value))
 
 

@@ -102,15 +102,24 @@ def of_installed_source(step: Any) -> Digest:
 class Digester:
     """Within a value, the user's own code counts by its name. `definitions` has its content."""
 
-    def __init__(self, tokens: frozenset[str]) -> None:
-        """`tokens` are those in the graph's keys, which also turn up among Dask's arguments."""
-        self._tokens = tokens
+    def __init__(self) -> None:
+        self._tokens: set[str] = set()
         self._known: dict[int, tuple[object, Digest]] = {}
+        self._met_again: set[int] = set()
         self._library_depth = 0
         #: By a description for the user, in the order in which they were met.
         self.definitions: dict[str, list[Digest]] = collections.defaultdict(list)
         #: The paths in objects that were met more than once.
         self.repeated_paths: set[str] = set()
+
+    def begin(self, tokens: Iterable[str]) -> None:
+        """A new block of tasks. Only what the earlier ones shared is remembered.
+
+        `tokens` are those in its keys, which also turn up among Dask's arguments.
+        """
+        self._tokens.update(tokens)
+        self._known = {at: self._known[at] for at in self._met_again}
+        self.definitions.clear()
 
     def of(self, value: Any) -> Digest:
         if type(value) in _ATOMS:
@@ -118,12 +127,16 @@ class Digester:
         if type(value) is str:
             return self._of_text(value)
         if known := self._known.get(id(value)):
-            self.repeated_paths.update(known[1].paths)
+            if id(value) not in self._met_again:
+                self._met_again.add(id(value))
+                self.repeated_paths.update(known[1].paths)
             # Every task may have this object, so its many paths are counted only once.
             is_small = len(known[1].paths) < 8
             return known[1] if is_small else known[1]._replace(paths=())
         self._known[id(value)] = value, of_bytes(f"a cycle to {type(value).__name__}")
         self._known[id(value)] = value, (digest := self._of_new(value))
+        if id(value) in self._met_again:
+            self.repeated_paths.update(digest.paths)
         return digest
 
     def _of_text(self, text: str) -> Digest:

@@ -3,16 +3,15 @@
 import collections
 import hashlib
 import pickle
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from dask_rig._upstream.graphs import Alias, DataNode, GraphNode, Task, TaskRef, fused_parts
+from dask_rig._upstream.graphs import Alias, DataNode, Graph, GraphNode, Task, TaskRef, fused_parts
 from dask_rig.pipeline.layer import placement_in
 from dask_rig.writing import inputs
 from dask_rig.writing.digests import TOKEN, Digest, Digester, combine, of_bytes, of_installed_source
-
-Graph = Mapping[Any, GraphNode]
 
 _SHAPE = "the operations that make the collection"
 _DATA = "the data that the script itself holds"
@@ -20,13 +19,35 @@ _READER, _ARGUMENTS = "the input of ", "the arguments of "
 _MOST_NAMED = 5
 
 
+class Block(NamedTuple):
+    """Neighbouring partitions, with the tasks that they need and no earlier partition did."""
+
+    stop: int
+    tasks: Graph
+    #: For those tasks and their inputs. Unlike a key, a number is the same in each run.
+    numbers: Mapping[Any, int]
+    outputs: list[Any]
+
+
 @dataclass(frozen=True)
 class Fingerprint:
+    """Of a block, or of several."""
+
     #: A hash for each part, by its description.
     parts: dict[str, str]
     #: The files that the readers open, and those that the user's code and arguments name.
     files: inputs.Stamps
     argument_files: inputs.Stamps
+
+    @classmethod
+    def of_all(cls, blocks: Iterable["Fingerprint"]) -> "Fingerprint":
+        whole = cls({}, {}, {})
+        for block in blocks:
+            for name, own in block.parts.items():
+                whole.parts[name] = of_bytes(whole.parts.get(name, "") + own).hash.hex()
+            whole.files.update(block.files)
+            whole.argument_files.update(block.argument_files)
+        return whole
 
     def changes_since(self, old: "Fingerprint") -> list[str]:
         changes = []
@@ -65,15 +86,19 @@ def _some(names: Any) -> str:
     return ", ".join(sorted(names)[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def in_order(graph: Graph, outputs: list[Any]) -> dict[Any, int]:
-    """A number for each task that the outputs need. Unlike its key, it is the same in each run."""
-    numbers: dict[Any, int] = {}
+def in_order(
+    graph: Graph, outputs: list[Any], known: Container[Any] = (), limit: int = sys.maxsize
+) -> dict[Any, GraphNode]:
+    """The tasks that the outputs need, apart from the known, in the same order in each run."""
+    found: dict[Any, GraphNode] = {}
     stack = outputs[::-1]
-    while stack:
-        if (key := stack.pop()) in graph and key not in numbers:
-            numbers[key] = len(numbers)
-            stack += reversed(list(_references_in(graph[key])))
-    return numbers
+    while stack and len(found) < limit:
+        key = stack.pop()
+        if key not in found and key not in known and (task := graph.get(key)) is not None:
+            found[key] = task
+            inputs = task.dependencies
+            stack += inputs if len(inputs) < 2 else reversed(list(_references_in(task)))
+    return found
 
 
 def _references_in(node: Any) -> Iterator[Any]:
@@ -91,14 +116,22 @@ def _references_in(node: Any) -> Iterator[Any]:
             yield from _references_in(each)
 
 
-def fingerprint_of(graph: Graph, numbers: dict[Any, int], settings: dict[str, Any]) -> Fingerprint:
-    """`settings` are further parts, by their descriptions."""
-    tokens = frozenset(
-        found[0] for name in set(map(_name_in, graph)) for found in TOKEN.finditer(name)
-    )
-    walk = _Walk(Digester(tokens), numbers)
-    for key in numbers:
-        walk.add(_SHAPE, walk.shape_of(graph[key], {}))
+def fingerprints_of(
+    blocks: Iterable[Block], settings: dict[str, Any]
+) -> Iterator[tuple[int, Fingerprint]]:
+    """Each with its block's end. `settings` are more parts for the first, by description."""
+    digester = Digester()
+    for block in blocks:
+        names = set(map(_name_in, block.tasks))
+        digester.begin(found[0] for name in names for found in TOKEN.finditer(name))
+        yield block.stop, _fingerprint_of(block, digester, settings)
+        settings = {}
+
+
+def _fingerprint_of(block: Block, digester: Digester, settings: dict[str, Any]) -> Fingerprint:
+    walk = _Walk(digester, block.numbers)
+    for node in *map(TaskRef, block.outputs), *block.tasks.values():
+        walk.add(_SHAPE, walk.shape_of(node, {}))
     for name, value in settings.items():
         walk.add(name, walk.digester.of(value))
     for name, digests in walk.digester.definitions.items():
@@ -106,7 +139,7 @@ def fingerprint_of(graph: Graph, numbers: dict[Any, int], settings: dict[str, An
         walk.argument_paths.update(digest.paths)
 
     # A path among the data is an input. One that several tasks are given may be a log.
-    repeated = walk.digester.repeated_paths | {p for p, n in walk.data_paths.items() if n > 1}
+    repeated = {p for p, n in walk.data_paths.items() if n > 1 or p in digester.repeated_paths}
     files = inputs.stamps_of(walk.data_paths.keys() - repeated - walk.argument_paths)
     files.update(inputs.stamps_of(filter(inputs.is_zarr, repeated & walk.data_paths.keys())))
     for fs, paths in walk.readers.values():
@@ -121,7 +154,7 @@ def _name_in(key: Any) -> str:
 
 
 class _Walk:
-    def __init__(self, digester: Digester, numbers: dict[Any, int]) -> None:
+    def __init__(self, digester: Digester, numbers: Mapping[Any, int]) -> None:
         self.digester, self._numbers = digester, numbers
         self.parts: dict[str, Any] = collections.defaultdict(hashlib.sha256)
         self.data_paths: collections.Counter[str] = collections.Counter()

@@ -14,6 +14,7 @@ import rich.text
 from dask.utils import format_time
 
 from dask_rig.errors import printable
+from dask_rig.planning.records import counted
 
 _RATE_SECONDS, _STALL_SECONDS = 60.0, 10.0
 # A log gets its first lines soon, and then fewer: a run of three days leaves some 900.
@@ -21,13 +22,13 @@ _FIRST_LINE_SECONDS, _LONGEST_GAP_SECONDS = 5.0, 300.0
 
 
 class Progress:
-    def __init__(self, path: str, partitions: int, finished: dict[int, int]) -> None:
+    def __init__(self, path: str, partitions: int, finished: dict[range, int]) -> None:
         self.path, self.partitions = path, partitions
-        self.done, self.rows, self.bad_rows = len(finished), sum(finished.values()), 0
+        self.done, self.rows, self.bad_rows = sum(map(len, finished)), sum(finished.values()), 0
         self._samples = collections.deque([(time.monotonic(), self.done, self.rows)])
 
-    def add(self, rows: int) -> None:
-        self.done, self.rows, now = self.done + 1, self.rows + rows, time.monotonic()
+    def add(self, partitions: int, rows: int) -> None:
+        self.done, self.rows, now = self.done + partitions, self.rows + rows, time.monotonic()
         self._samples.append((now, self.done, self.rows))
         while len(self._samples) > 16 and self._samples[1][0] < now - _RATE_SECONDS:
             self._samples.popleft()
@@ -38,14 +39,16 @@ class Progress:
         now, last, finished = time.monotonic(), self._samples[-1][0], self.done - done
         rate, left = 0.0, None
         text = f"Writing {self.path}: {self.done:,} of {self.partitions:,} partitions"
-        if finished and now - last < max(_STALL_SECONDS, 3 * (last - since) / finished):
+        if finished and now - last < max(
+            _STALL_SECONDS, 3 * (last - since) / (len(self._samples) - 1)
+        ):
             span = max(now - since, 1e-6)
             rate, left = (self.rows - rows) / span, (self.partitions - self.done) * span / finished
             speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
             text += f", {speed} rows/s, {format_time(left)} left"
         else:
             text += ", 0 rows/s"
-        text += f", {self.bad_rows:,} bad row{'s' * (self.bad_rows != 1)}" * bool(self.bad_rows)
+        text += f", {counted(self.bad_rows, 'bad row')}" * bool(self.bad_rows)
         return {
             "text": printable(text),
             "path": self.path,

@@ -15,6 +15,7 @@ from dask_rig.pipeline import tally
 from dask_rig.pipeline.bad_rows import BadRow
 from dask_rig.pipeline.files import RECORDS, Folder
 from dask_rig.pipeline.scheduling.plugin import Steps
+from dask_rig.planning.records import counted
 from dask_rig.writing.output import BAD_ROWS, MANIFEST, read_versioned
 
 REPORT = f"{RECORDS}/report.json"
@@ -47,7 +48,7 @@ class WriteReport:
     def __str__(self) -> str:
         text = f"{self.rows:,} rows in {self.finished:,} of {self.partitions:,} partitions"
         text += f" ({self.resumed:,} from an earlier run)" * bool(self.resumed)
-        text += f", {self.bad_rows:,} bad row{'s' * (self.bad_rows != 1)}" * bool(self.bad_rows)
+        text += f", {counted(self.bad_rows, 'bad row')}" * bool(self.bad_rows)
         return f"{self.path}: {text}, after {format_time(self.seconds)}"
 
 
@@ -100,10 +101,8 @@ def current_client() -> Client | None:
     return client if isinstance(client, Client) else None
 
 
-def ask(client: Client, request: str, **arguments: Any) -> Any:
-    return client.sync(
-        getattr(client.scheduler, request), callback_timeout=_ANSWER_SECONDS, **arguments
-    )
+def ask(client: Client, request: str, seconds: float = _ANSWER_SECONDS, /, **arguments: Any) -> Any:
+    return client.sync(getattr(client.scheduler, request), callback_timeout=seconds, **arguments)
 
 
 def _not_an_output(folder: Folder) -> WriteError:

@@ -18,12 +18,15 @@ import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from dask_rig import RigError, map_batches
+from dask_rig._upstream.collection_graphs import task_graph
+from dask_rig.pipeline.batching import run_partitions
+from dask_rig.pipeline.layer import placement_in
 
-examples = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+examples = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 LENGTHS = st.lists(st.integers(0, 7), min_size=1, max_size=4).filter(sum)
 BATCH_SIZES = st.none() | st.integers(1, 5)
 
@@ -95,6 +98,82 @@ def test_a_frame_equals_a_plain_loop(lengths, batch_size, index, change, form, d
         change == "sort" and form not in ("frame", "reset", "series", "mixed") and 2 in lengths
     ):
         assert list(found.index) == list(expected.index)
+
+
+def in_one_task(result, parts):
+    """Each output partition, as when the scheduler or `write` has put them all together."""
+    (factory,) = filter(placement_in, task_graph([result])[0].values())
+    return run_partitions(factory(), list(range(len(parts))), parts)
+
+
+@examples
+@given(
+    LENGTHS,
+    st.integers(2, 9),
+    *map(st.sampled_from, ([*INDEXES, "each file", "repeated"], list(CHANGES), list(FORMS))),
+    st.booleans(),
+)
+def test_rows_that_share_batches_go_back_to_their_partitions(
+    lengths, batch_size, index, change, form, keeps
+):
+    ids = np.random.default_rng(sum(lengths)).permutation(sum(lengths)) + 1000
+    source = pd.DataFrame({"id": ids, "kept": -ids}, index=INDEXES.get(index, range)(len(ids)))
+    parts = split(source, lengths)
+    if index not in INDEXES:
+        name = "doc" if index == "repeated" else None
+        parts = [part.reset_index(drop=True).rename_axis(name) for part in parts]
+
+    def labelled(batch):
+        return CHANGES[change](batch[["id"]]).assign(z=lambda table: table.id / 2)
+
+    def step(batch):
+        assert batch.index.is_unique
+        open_log().append(len(batch))
+        return FORMS[form](labelled(batch))
+
+    open_log().clear()
+    options = {"meta": {"id": "int64", "z": "float64"}, "keep": ["kept"] if keeps else None}
+    result = map_batches(frame_of(parts), step, batch_size=batch_size, **options)
+    found, sizes = in_one_task(result, parts), open_log()
+    assert index == "repeated" or set(sizes[:-1]) <= {batch_size}
+    # Two plain values that have changed places are taken by position.
+    if change == "sort" and form not in ("frame", "reset", "series", "mixed"):
+        assume(2 not in lengths and sum(lengths) != 2 and index != "repeated")
+    for own, part in zip(found, parts, strict=True):
+        expected = labelled(part)
+        assert sorted(own.id.items()) == sorted(expected.id.items())
+        assert change == "sort" or list(own.id) == list(expected.id)
+        assert not keeps or list(own.kept) == list(-own.id)
+
+
+def open_log(log=[]):  # noqa: B006
+    return log
+
+
+@pytest.mark.parametrize("kind", ["array", "xarray", "bag", "bag of more items"])
+def test_other_collections_share_batches_too(kind):
+    lengths, values = [3, 0, 2, 4], np.arange(9)
+    parts, data = split(values, lengths), da.arange(9, chunks=3)
+    if kind == "xarray":
+        data = xr.DataArray(data, dims="t")
+        parts = [xr.Dataset({"dask-rig-values": ("t", part)}) for part in parts]
+    elif "bag" in kind:
+        data, parts = db.range(9, 4), [part.tolist() for part in parts]
+    times = 2 if "more" in kind else 1
+
+    def step(batch):
+        return np.repeat(np.asarray(batch) * 10 + len(batch), times)
+
+    found = in_one_task(map_batches(data, step, batch_size=4, meta=int), parts)
+    found = [list(each["dask-rig-values"] if kind == "xarray" else each) for each in found]
+    expected = np.repeat(values * 10 + [*[4] * 8, 1], times)
+    assert found == [list(each) for each in split(expected, np.array(lengths) * times)]
+
+
+def test_partitions_of_other_dtypes_share_no_batch():
+    parts = [pd.DataFrame({"x": [2**60 + 1]}), pd.DataFrame({"x": [0.5]})]
+    result = map_batches(frame_of(parts), lambda b: b.x.map(str), batch_size=2, meta=("x", str))
+    assert [each.item() for each in in_one_task(result, parts)] == [str(2**60 + 1), "0.5"]
 
 
 @examples

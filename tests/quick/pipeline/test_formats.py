@@ -207,9 +207,9 @@ def test_a_result_unlike_meta_is_refused_with_the_fix(frame, array, cube):
         assert said in str(raised.value)
 
 
-def test_meta_is_asked_for(frame, array, cube):
+def test_with_no_scheduler_meta_is_asked_for(frame, array, cube):
     for data in frame, array, cube:
-        with pytest.raises(OptionError, match="give meta"):
+        with dask.config.set(scheduler=None), pytest.raises(OptionError, match="or give meta"):
             map_batches(data, same)
         with pytest.raises(OptionError, match="bad meta"):
             map_batches(data, same, meta="nonsense")
@@ -227,7 +227,7 @@ def test_meta_is_asked_for(frame, array, cube):
         ({"step": Scale, "init_args": (threading.Lock(),)}, "cannot be sent"),
         ({"init_kwargs": {"a": 1}}, "are for a class"),
         *(({"batch_size": size}, "bad batch_size") for size in (0, 1.5, True, "8")),
-        *(({"on": on}, "bad on") for on in ("tpu", None, {}, {"GPU": 0}, {"GPU": "many"})),
+        *(({"on": on}, "bad on") for on in ("tpu", 1, {}, {"GPU": 0}, {"GPU": "many"})),
     ],
 )
 def test_bad_arguments(arguments, said):

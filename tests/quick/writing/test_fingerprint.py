@@ -12,7 +12,7 @@ import dask, dask.array as da, dask.bag as db, dask.dataframe as dd
 import numpy as np, pandas as pd, xarray as xr
 import helpers
 from dask_rig import map_batches
-from dask_rig.writing.fingerprint import fingerprint_of
+from dask_rig.writing.fingerprint import fingerprints_of
 from dask_rig.writing.graph import WriteGraph
 #unrelated
 args, CONFIG = argparse.Namespace(gain=1, workers=2), {"bias": 1, "queue": "a"}
@@ -70,7 +70,7 @@ with dask.config.set({"dataframe.shuffle.method": "p2p"}):
 found = {}
 for name, collection in collections.items():
     graph = WriteGraph([collection], False)
-    found[name] = fingerprint_of(graph.tasks, graph.numbers, {}).parts
+    found[name] = next(fingerprints_of(graph.blocks(), {}))[1].parts
 print(json.dumps(found))
 '''
 HELPERS = (

@@ -19,10 +19,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from distributed import Client, LocalCluster, Worker, get_worker, wait
+from distributed import Client, LocalCluster, Scheduler, Worker, get_worker, wait
 from support.processes import wait_until
 
-from dask_rig import DeviceMemoryError, map_batches
+from dask_rig import DeviceMemoryError, map_batches, write
+from dask_rig.pipeline.batching import calls_under_way
 
 LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
 GPU = {"GPU": 1}
@@ -35,6 +36,7 @@ class Seen:
         self.by_worker = defaultdict(Counter)
         self.made, self.alive = Counter(), weakref.WeakSet()
         self.most_ahead = Counter()
+        self.lock, self.served, self.in_flight, self.most_in_flight = threading.Lock(), [], 0, 0
         self.may_run = threading.Event()
         self.may_run.set()
 
@@ -197,12 +199,12 @@ def test_nothing_runs_far_ahead_of_a_stalled_step(site):
 
 
 def test_a_slow_writer_slows_the_reader(site):
-    def write(item):
+    def slowly(item):
         time.sleep(0.03)
         return note(item, "written")
 
     data = db.from_sequence(range(50), npartitions=50).map(note, "read", "written")
-    assert map_batches(data, Model).map(write).sum().compute() == sum(range(50))
+    assert map_batches(data, Model).map(slowly).sum().compute() == sum(range(50))
     assert seen.most_ahead["read"] <= 16
 
 
@@ -518,3 +520,175 @@ def test_a_shuffle_after_a_step_is_refilled_when_its_workers_are_lost(site):
     site.remove("cpu0", "cpu1")
     seen.may_run.set()
     assert sorted(job.result(60).x) == list(range(40))
+
+
+def with_its_size(batch):
+    return {"label": batch.x.to_numpy() * 2, "size": [len(note(batch, "step"))] * len(batch)}
+
+
+def small_files(count, rows=4):
+    def read(number):
+        return pd.DataFrame({"x": range(rows * number, rows * (number + 1))})
+
+    return dd.from_map(read, range(count), meta={"x": "int64"})
+
+
+@pytest.mark.parametrize("how", ["compute", "filtered", "write"])
+def test_most_rows_arrive_in_full_batches(site, how, tmp_path, caplog):
+    data = small_files(100)
+    data = data[data.x % 7 < 2] if how == "filtered" else data
+    result = map_batches(data, with_its_size, batch_size=16, meta={"label": int, "size": int})
+    both = data.assign(label=result.label, size=result["size"])
+    if how == "write":
+        write(both, tmp_path)
+        found = pd.read_parquet(tmp_path)
+    else:
+        kept = result.persist()  # The same tasks are then submitted a second time.
+        found = both.compute()
+        assert list(found.index) == list(found.x % 4) and len(kept) == len(found)
+    assert list(found.x) == [x for x in range(400) if how != "filtered" or x % 7 < 2]
+    assert list(found.label) == list(2 * found.x) and (found["size"] == 16).mean() > 0.8
+    assert "different `run_spec`" not in caplog.text
+
+
+def test_an_earlier_step_fills_its_batches_for_a_later_one(site):
+    sizes = map_batches(db.range(120, 60), lambda b: [(n, len(b)) for n in b], batch_size=20)
+    found = map_batches(sizes, Model, init_args=(0.005,)).compute()
+    assert [n for n, _ in found] == list(range(120))
+    assert sum(size == 20 for _, size in found) >= 100
+    apart = map_batches(db.range(24, 12), lambda b: [len(b)], batch_size=20, span_partitions=False)
+    assert apart.compute() == [2] * 12
+
+
+def test_a_lost_partition_of_a_group_gets_the_same_rows(site):
+    """Nothing shows which partition these items came from, so another group could differ."""
+    items = map_batches(db.range(60, 30), lambda b: [n for n in b if n % 5], batch_size=8).persist()
+    before = items.map_partitions(lambda part: [part]).compute()
+    site.remove("cpu0")
+    assert items.map_partitions(lambda part: [part]).compute() == before
+    assert items.compute() == [n for n in range(60) if n % 5]
+
+
+def test_the_first_batch_shows_meta_and_its_model_is_kept(site):
+    first = map_batches(frame(6), Model, init_kwargs={"what": "first"}, batch_size=1)
+    assert (seen.by_worker["first"], list(first.columns)) == ({"gpu0": 1}, ["x"])
+    second = map_batches(first, Model, on="cpu", workers=1)
+    time.sleep(1.2)  # A model with no work would be freed by now.
+    assert second.x.compute().tolist() == list(range(12))
+    assert seen.made == {"gpu0": 1, "cpu0": 1}
+
+
+def test_kept_columns_stay_off_the_gpu_worker(site, tmp_path):
+    table = pd.DataFrame({"x": range(8), "picture": [os.urandom(50_000).hex() for _ in range(8)]})
+    data, worker = dd.from_pandas(table, 4), site.workers["gpu0"]
+    meta, before = {"y": int}, worker.state.transfer_incoming_count_total
+    result = map_batches(data, lambda b: {"y": -b.x}, columns="x", keep="picture", meta=meta)
+    write(result, tmp_path)
+    for found in result.compute(), pd.read_parquet(tmp_path):
+        assert (list(found.picture), list(found.y)) == (list(table.picture), list(-table.x))
+    count = worker.state.transfer_incoming_count_total - before
+    assert 0 < sum(each["total"] for each in list(worker.transfer_incoming_log)[-count:]) < 100_000
+
+
+def test_a_model_is_loaded_while_its_input_is_prepared(site):
+    def read(item):
+        wait_until(lambda: len(alive()))
+        return item
+
+    assert map_batches(db.range(2, 2).map(read), Model).compute() == [0, 1]
+
+
+class Server:
+    """Its calls return only once `concurrency` are in flight, and that of row 0 comes last."""
+
+    def __init__(self):
+        seen.alive.add(self)
+
+    async def __call__(self, batch):
+        return await serve(batch)
+
+
+async def serve(batch):
+    with seen.lock:
+        seen.in_flight += 1
+        seen.most_in_flight = max(seen.most_in_flight, seen.in_flight)
+    while seen.most_in_flight < 12 or (batch == [0] and len(seen.served) < 89):
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(0.02)
+    with seen.lock:
+        seen.in_flight -= 1
+        seen.served += batch
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("partitions", "options"),
+    [(1, {"workers": 2}), (90, {"workers": 2}), (9, {"on": "gpu"}), (90, {"path": True})],
+)
+def test_concurrency_is_reached_and_never_passed(site, partitions, options, tmp_path):
+    result = map_batches(
+        db.range(90, partitions),
+        Server,
+        batch_size=1,
+        concurrency=12,
+        timeout=30,
+        **{name: value for name, value in options.items() if name != "path"},
+    )
+    if "path" in options:
+        write(result, tmp_path)
+        result = db.read_text(tmp_path / "*.jsonl").map(int)
+    assert result.compute() == list(range(90))
+    assert seen.most_in_flight == 12
+
+
+def test_a_failed_async_step_makes_no_more_calls(site):
+    async def fussy(batch):
+        note_call(batch)
+        await asyncio.sleep(0.05)
+        return [1 // (n - 3) for n in batch]
+
+    with pytest.raises(ZeroDivisionError, match="step fussy, partition 0, rows 3 to 3"):
+        map_batches(db.range(4000, 2), fussy, batch_size=1, concurrency=4).compute()
+    wait_until(lambda: not calls_under_way())
+    assert len(seen.served) < 200
+
+
+def note_call(batch):
+    seen.served += batch
+
+
+def test_workers_limits_who_loads_a_step(site):
+    for name in "gpu1", "gpu2":
+        site.add(name, GPU)
+    assert map_batches(bag(20), Model, init_args=(0.02,), workers=2).sum().compute() == 190
+    assert seen.made == {"gpu0": 1, "gpu1": 1}
+
+
+def test_chained_steps_divide_the_gpus_by_cost(site):
+    for name in "gpu1", "gpu2", "gpu3":
+        site.add(name, GPU)
+    light = map_batches(bag(400), Model, init_args=(0.05, "light"))
+    job = site.client.compute(map_batches(light, Model, init_args=(0.15, "heavy")))
+    wait_until(lambda: len(seen.by_worker["heavy"]) == 3 and seen.count("heavy") > 20)
+    first, second = wait_until(lambda: (s := site.steps())[1]["workers"] == 3 and s)
+    job.cancel()
+    assert "on GPU (gpu0):" in first["text"] and "(gpu1, gpu2, gpu3)" in second["text"]
+    assert (set(seen.by_worker["light"]), sum(seen.made.values())) == ({"gpu0"}, 4)
+
+
+def test_a_write_submits_a_window_and_computes_what_is_shared_once(site, tmp_path):
+    def most_tasks(part, offset):
+        return part.assign(x=part.x + offset, known=scheduler_tasks())
+
+    offset = dask.delayed(note)(1000, "shared")
+    data = small_files(600, 1).map_partitions(most_tasks, offset, meta={"x": int, "known": int})
+    report = write(map_batches(data, Model, meta=data), tmp_path)
+    found = pd.read_parquet(tmp_path)
+    assert list(found.x) == list(range(1000, 1600)) and found.known.max() < 100
+    assert (seen.count("shared"), seen.count("step"), seen.made) == (1, 600, {"gpu0": 1})
+    assert report.finished == 600 and len(list(tmp_path.glob("*.parquet"))) < 100
+    assert recent(site)["name"] == f"write to {tmp_path}"
+
+
+def scheduler_tasks():
+    return max(len(each.tasks) for each in Scheduler._instances)

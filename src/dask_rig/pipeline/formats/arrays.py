@@ -14,11 +14,14 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_rig._upstream.graphs import Task, TaskRef, meta_of
 from dask_rig.errors import OptionError, RigError
-from dask_rig.pipeline.contract import BatchFormat, needs_meta, unlike_meta
+from dask_rig.pipeline.contract import BatchFormat, unlike_meta
 from dask_rig.pipeline.copying import as_numpy, host_copy, is_on_device, numpy_copy
+from dask_rig.pipeline.formats import foreign
 from dask_rig.pipeline.formats.casting import cast_exactly
-from dask_rig.pipeline.layer import StepLayer, StepRequest
-from dask_rig.rows import concat_rows, count_rows, library_of
+from dask_rig.pipeline.layer import StepLayer
+from dask_rig.pipeline.request import StepRequest
+from dask_rig.pipeline.sampling import samples_of
+from dask_rig.rows import concat_rows, count_rows, library_of, slice_rows
 
 EXAMPLE = "np.empty((0, 10), 'float32') for rows of 10 numbers"
 
@@ -26,15 +29,17 @@ Chunks = tuple[tuple[int, ...], ...]
 
 
 def map_over(data: Array, request: StepRequest, meta: Any) -> Array:
-    if meta is None:
-        raise needs_meta(EXAMPLE)
     if not data.ndim:
         raise OptionError("an array with no dimensions has no rows; give it one with data[None]")
     rows = data.rechunk(dict.fromkeys(range(1, data.ndim), -1))
+    inputs = [TaskRef(key) for key in flatten(rows.__dask_keys__())]
+    if meta is None:
+        is_device = is_on_device(meta_of(data))
+        meta = samples_of(request, ArraySampler(), [rows], inputs, is_device, EXAMPLE)[0]
     output = ArrayFormat.from_meta(meta, data.shape[1:], not math.isnan(data.shape[0]))
     output.set_fill_value(request.fill_value)
     layer = StepLayer(request, output, is_on_device(meta_of(data)) or output.is_on_device)
-    name, graph = layer.over([rows], [TaskRef(key) for key in flatten(rows.__dask_keys__())])
+    name, graph = layer.over([rows], inputs)
     chunks = (data.chunks[0], *_tiled_like(output.row_shape, data.chunks[1:]))
     return output.array_from(graph, name, chunks)
 
@@ -54,12 +59,73 @@ def _tiled_like(shape: tuple[int, ...], given: Chunks) -> Chunks:
     return tuple(chunks)
 
 
+def _from_arrow(kind: Any) -> Any:
+    """Lists of a fixed size give the shape of a row."""
+    shape = []
+    while hasattr(kind, "list_size"):
+        shape.append(kind.list_size)
+        kind = kind.value_type
+    return np.empty((0, *shape), kind.to_pandas_dtype()) if shape else kind.to_pandas_dtype()
+
+
 def _is_sparse(value: object) -> bool:
     return library_of(value) in ("scipy", "sparse") and hasattr(value, "nnz")
 
 
+def _tensor_in(result: Any, row_shape: tuple[int, ...] | None = None) -> Any:
+    """Of a Hugging Face output, the only one, or the only one whose rows are like `meta`'s."""
+    if not foreign.is_model_output(result):
+        return result
+    fields = foreign.fields_of(result)
+    alike = [each for each in fields.values() if tuple(each.shape[1:]) == row_shape]
+    if len(found := alike or list(fields.values())) != 1:
+        raise RigError(f"the step returned the tensors {list(fields)}; return one of them")
+    return found[0]
+
+
+def empty_like(result: Any) -> Any:
+    """A `meta` for this result, or None if it has no rows."""
+    block = _tensor_in(result)
+    if not _is_sparse(block):
+        is_list = isinstance(block, list | tuple)
+        block = _stacked(numpy_copy(list(block))) if is_list else np.asanyarray(as_numpy(block))
+    if not block.ndim:
+        raise RigError(
+            f"the step returned a {type(result).__name__}; return an array with a row for each"
+        )
+    if not block.shape[0]:
+        return None
+    # The next batch may have longer strings.
+    return slice_rows(block, 0, 0).astype(object if block.dtype.kind in "SU" else block.dtype)
+
+
+def _stacked(items: list[Any], dtype: Any = None) -> Any:
+    try:
+        return np.array(items, dtype)
+    except ValueError:  # Its rows have unlike shapes.
+        return np.fromiter(items, object, len(items))
+
+
+class ArrayBatches(BatchFormat):
+    def describe(self, row: Any) -> tuple[Any, Any]:
+        return None, row if _is_sparse(row) else as_numpy(row)[0]
+
+    def assemble(self, parts: list[Any], rows: Any) -> Any:
+        blocks = list(map(_tensor_in, parts))
+        if all(getattr(each, "shape", ()) for each in blocks) and blocks:
+            return concat_rows(blocks)
+        return [row for each in blocks for row in (each if np.ndim(as_numpy(each)) else [each])]
+
+
+class ArraySampler(ArrayBatches):
+    is_sample = True
+
+    def conform(self, result: Any, rows: Any) -> Any:
+        return empty_like(result)
+
+
 @dataclass
-class ArrayFormat(BatchFormat):
+class ArrayFormat(ArrayBatches):
     row_shape: tuple[int, ...]
     dtype: np.dtype[Any]
     is_on_device: bool = False
@@ -72,6 +138,8 @@ class ArrayFormat(BatchFormat):
     @classmethod
     def from_meta(cls, meta: Any, like: tuple[int, ...], keeps_count: bool = True) -> "ArrayFormat":
         """A dtype alone, or a length of 0, stands for the shape of the input's rows, `like`."""
+        if library_of(meta) == "pyarrow" and hasattr(meta, "to_pandas_dtype"):
+            meta = _from_arrow(meta)
         if isinstance(meta, np.generic | type) or not hasattr(meta, "shape") or not meta.shape:
             try:
                 dtype = np.dtype(meta)
@@ -89,6 +157,10 @@ class ArrayFormat(BatchFormat):
         sparse = type(sample) if _is_sparse(sample) else None
         return cls(shape, dtype, is_on_device(sample), keeps_count, sparse)
 
+    @property
+    def keeps_rows(self) -> bool:
+        return self.keeps_count
+
     def set_fill_value(self, value: Any) -> None:
         if value is not None and (
             np.ndim(value) or cast_exactly(np.array([value]), self.dtype) is None
@@ -103,9 +175,6 @@ class ArrayFormat(BatchFormat):
         return self._like_meta(
             self._library.full((1, *self.row_shape), self.fill_value, self.dtype)
         )
-
-    def describe(self, row: Any) -> tuple[Any, Any]:
-        return None, row if _is_sparse(row) else as_numpy(row)[0]
 
     @property
     def _library(self) -> Any:
@@ -144,7 +213,7 @@ class ArrayFormat(BatchFormat):
     def conform(self, result: Any, rows: Any) -> Any:
         if result is None:
             raise RigError("the step returned None; return an array with a row for each given")
-        block, count = self._as_block(result), count_rows(rows)
+        block, count = self._as_block(_tensor_in(result, self.row_shape)), count_rows(rows)
         if not block.ndim or (self.keeps_count and block.shape[0] != count):
             raise RigError(
                 f"the step returned shape {block.shape} for {count} rows; an array keeps its "
@@ -171,11 +240,7 @@ class ArrayFormat(BatchFormat):
             return np.asanyarray(as_numpy(result))
         if self.dtype.kind == "O" and not self.row_shape:
             return np.fromiter(result, object, len(result))
-        items = numpy_copy(list(result))
-        try:
-            return np.array(items, object if self.dtype.kind == "O" else None)
-        except ValueError:  # Its rows have unlike shapes.
-            return np.fromiter(items, object, len(items))
+        return _stacked(numpy_copy(list(result)), object if self.dtype.kind == "O" else None)
 
     def _cast(self, block: Any) -> Any:
         if _is_sparse(block):
@@ -185,7 +250,7 @@ class ArrayFormat(BatchFormat):
             block = host_copy(block) if self.dtype.hasobject else numpy_copy(block)
         return cast_exactly(block, self.dtype)
 
-    def concat(self, results: list[Any], partition: Any) -> Any:
+    def concat(self, results: list[Any], rows: Any) -> Any:
         return concat_rows(results) if results else self.empty()
 
 

@@ -9,7 +9,9 @@ from dask_rig._upstream.graphs import Task, TaskRef
 from dask_rig.errors import RigError
 from dask_rig.pipeline.contract import BatchFormat
 from dask_rig.pipeline.copying import as_numpy, host_copy
-from dask_rig.pipeline.layer import StepLayer, StepRequest
+from dask_rig.pipeline.formats import foreign
+from dask_rig.pipeline.layer import StepLayer
+from dask_rig.pipeline.request import StepRequest
 from dask_rig.rows import concat_rows
 
 
@@ -24,12 +26,30 @@ def _as_list(partition: Iterable[Any]) -> list[Any]:
     return list(partition)
 
 
+def _as_items(result: Any) -> Any:
+    if foreign.is_arrow_table(result):
+        return result.to_pylist()
+    if foreign.is_model_output(result):
+        fields = foreign.fields_of(result)
+        rows = zip(*map(as_numpy, fields.values()), strict=True)
+        return [dict(zip(fields, row, strict=True)) for row in rows]
+    return as_numpy(result)
+
+
 class BagFormat(BatchFormat):
     #: Of the last array that the step returned. A bag has no `meta` to compare one with.
     _shape: tuple[int, ...] = ()
 
+    def assemble(self, parts: list[Any], rows: Any) -> Any:
+        """A list is a part, as is an array or a table. Anything else is one item."""
+        items: list[Any] = []
+        for part in map(_as_items, parts):
+            is_many = isinstance(part, list) or getattr(part, "ndim", 0) > 0
+            items += list(part) if is_many else [part]
+        return items
+
     def conform(self, result: Any, rows: Any) -> list[Any]:
-        result = as_numpy(result)
+        result = _as_items(result)
         # Iterating over these would quietly give letters, keys or column names.
         is_one_thing = isinstance(result, str | bytes | Mapping) or hasattr(result, "columns")
         shape = getattr(result, "shape", None)
@@ -53,5 +73,5 @@ class BagFormat(BatchFormat):
                 "the first axis for the rows, also in a batch of one, or return a list"
             )
 
-    def concat(self, results: list[Any], partition: Any) -> Any:
+    def concat(self, results: list[Any], rows: Any) -> Any:
         return concat_rows(results) if results else []

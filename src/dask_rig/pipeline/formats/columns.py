@@ -135,6 +135,32 @@ def _as_lists(cell: Any) -> Any:
     return list(map(_as_lists, cell)) if is_matrix or is_nested else cell
 
 
+def infer_dtype(column: Any) -> Any:
+    """One that holds this column and others like it, or None if it has no value to go by."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return "category"  # Other batches may have other categories.
+    if not types.is_object_dtype(column):
+        return column.dtype
+    try:
+        found = _as_arrow(column).type
+    except _REFUSALS:
+        return np.dtype(object)
+    if "null" in _leaves_of(found):
+        return None
+    if pa.types.is_string(found):
+        return pd.StringDtype()
+    plain = column.dropna().infer_objects()
+    if plain.dtype == object:
+        return pd.ArrowDtype(found)
+    needs_nulls = column.hasnans and plain.dtype.kind in "iub"
+    return plain.convert_dtypes().dtype if needs_nulls else plain.dtype
+
+
+def _leaves_of(found: Any) -> list[str]:
+    fields = (found.field(at).type for at in range(found.num_fields))
+    return [leaf for each in fields for leaf in _leaves_of(each)] or [str(found)]
+
+
 def dtype_for(column: Any) -> str:
     """Python source for a dtype that holds this column, and that Dask can write as Parquet."""
     if types.is_object_dtype(column):

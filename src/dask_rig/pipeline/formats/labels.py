@@ -58,9 +58,13 @@ def unmarked(attrs: dict[Any, Any]) -> dict[Any, Any]:
     return {name: value for name, value in attrs.items() if name != _MARK}
 
 
+def are_row_numbers(index: Any) -> bool:
+    return bool(index.name is None and index.dtype.kind == "i")
+
+
 def has_labels(index: Any, batch: Any) -> bool:
     """False for the row numbers that pandas gives to a new frame, also after a filter or sort."""
-    if index.name is not None or index.dtype.kind != "i":
+    if not are_row_numbers(index):
         return True
     if isinstance(index, pd.RangeIndex) and (index.start, index.step) == (0, 1):
         return False

@@ -10,10 +10,13 @@ from dask.core import flatten
 
 from dask_rig._upstream.graphs import Task, TaskRef, meta_of
 from dask_rig.errors import OptionError, RigError
-from dask_rig.pipeline.contract import BatchFormat, needs_meta, unlike_meta
+from dask_rig.pipeline.contract import BatchFormat, unlike_meta
 from dask_rig.pipeline.copying import as_numpy, is_on_device
-from dask_rig.pipeline.formats.arrays import ArrayFormat
-from dask_rig.pipeline.layer import StepLayer, StepRequest
+from dask_rig.pipeline.formats import foreign
+from dask_rig.pipeline.formats.arrays import ArrayFormat, ArraySampler, empty_like
+from dask_rig.pipeline.layer import StepLayer
+from dask_rig.pipeline.request import StepRequest
+from dask_rig.pipeline.sampling import samples_of
 
 # A DataArray is handled as a Dataset with this one variable.
 _ONLY = "dask-rig-values"
@@ -26,9 +29,12 @@ def map_over(data: Any, request: StepRequest, meta: Any) -> Any:
     if not chunked:
         raise OptionError("the xarray object has no chunks; give it some with data.chunk(...)")
     dim = chunked[0].dims[0]
+    rows, own_name = chunked[0].chunks[0], data.name if _ONLY in whole else None
+    arrays, inputs, described = _inputs(whole, dim, rows)
+    has_device_data = any(is_on_device(meta_of(array)) for array in arrays)
     if meta is None:
-        raise needs_meta(_EXAMPLE.format(dim))
-    rows = chunked[0].chunks[0]
+        sampler, example = XarraySampler(dim, own_name), _EXAMPLE.format(dim)
+        meta = samples_of(request, sampler, arrays, inputs, has_device_data, example)[0]
     template = _template(meta, data, dim)
     outputs = _outputs(template, whole, dim)
     sizes = {dim: whole.sizes[dim]}
@@ -43,26 +49,8 @@ def map_over(data: Any, request: StepRequest, meta: Any) -> Any:
     ]
     coords = xr.Dataset(coords=_only(template, own)).assign_coords(_only(whole, inherited))
     labels = {name: index for name, index in coords.indexes.items() if name in sizes.keys() - {dim}}
-    batches = XarrayFormat(dim, data.name if _ONLY in whole else None, outputs, labels)
-
-    lazy = {
-        name: each.chunk(
-            {**dict.fromkeys(each.dims, -1), **({dim: rows} if dim in each.dims else {})}
-        )
-        for name, each in whole.variables.items()
-        if each.chunks is not None
-    }
-    arrays = [each.data for each in lazy.values()]
-    has_device_data = any(is_on_device(meta_of(array)) for array in arrays)
-    rest = whole.drop_vars(lazy)
-    layout = {name: (each.dims, each.attrs, name in whole.coords) for name, each in lazy.items()}
-    keys = [list(flatten(array.__dask_keys__())) for array in arrays]
-    inputs = []
-    for number, ends in enumerate(itertools.pairwise([0, *itertools.accumulate(rows)])):
-        part = rest.isel({dim: slice(*ends)}, missing_dims="ignore")
-        blocks = [TaskRef(own[number if len(own) > 1 else 0]) for own in keys]
-        inputs.append(Task(None, _assemble, part, layout, *blocks))
-    source, graph = StepLayer(request, batches, has_device_data).over(arrays, inputs, rest, layout)
+    batches = XarrayFormat(dim, own_name, outputs, labels)
+    source, graph = StepLayer(request, batches, has_device_data).over(arrays, inputs, described)
 
     result = xr.Dataset(attrs=template.attrs)
     tiles = {other: own for each in chunked for other, own in each.chunksizes.items()}
@@ -78,6 +66,27 @@ def map_over(data: Any, request: StepRequest, meta: Any) -> Any:
     if _ONLY not in result:
         return result
     return result[_ONLY].rename((meta if isinstance(meta, xr.DataArray) else data).name)
+
+
+def _inputs(whole: Any, dim: Any, rows: tuple[int, ...]) -> tuple[list[Any], list[Any], Any]:
+    """The Dask arrays in it, a task for each partition, and what else those tasks depend on."""
+    lazy = {
+        name: each.chunk(
+            {**dict.fromkeys(each.dims, -1), **({dim: rows} if dim in each.dims else {})}
+        )
+        for name, each in whole.variables.items()
+        if each.chunks is not None
+    }
+    arrays = [each.data for each in lazy.values()]
+    rest = whole.drop_vars(lazy)
+    layout = {name: (each.dims, each.attrs, name in whole.coords) for name, each in lazy.items()}
+    keys = [list(flatten(array.__dask_keys__())) for array in arrays]
+    inputs = []
+    for number, ends in enumerate(itertools.pairwise([0, *itertools.accumulate(rows)])):
+        part = rest.isel({dim: slice(*ends)}, missing_dims="ignore")
+        blocks = [TaskRef(own[number if len(own) > 1 else 0]) for own in keys]
+        inputs.append(Task(None, _assemble, part, layout, *blocks))
+    return arrays, inputs, (rest, layout)
 
 
 def _as_dataset(labelled: Any) -> Any:
@@ -124,14 +133,10 @@ def _assemble(rest: Any, layout: Mapping[Any, Any], *blocks: Any) -> Any:
 
 
 @dataclass
-class XarrayFormat(BatchFormat):
+class _XarrayBatches(BatchFormat):
     dim: Any
     #: Of the input, if it is a DataArray.
     name: Any
-    #: Each variable's dimensions, with `dim` first, and its rows.
-    outputs: dict[Any, tuple[tuple[Any, ...], ArrayFormat]]
-    #: The result's index on each dimension but `dim`, where it has one.
-    labels: dict[Any, Any]
 
     def count(self, partition: Any) -> int:
         return int(partition.sizes[self.dim])
@@ -149,15 +154,72 @@ class XarrayFormat(BatchFormat):
         values = {name: as_numpy(each.data) for name, each in variables.items()}
         return label, values.get(_ONLY, values)
 
+    def join(self, partitions: list[Any]) -> Any:
+        return _along(partitions, self.dim)
+
+    def assemble(self, parts: list[Any], rows: Any) -> Any:
+        if parts and all(isinstance(each, xr.DataArray | xr.Dataset) for each in parts):
+            return _along(parts, self.dim)
+        if parts and all(isinstance(each, Mapping) for each in parts):
+            return {name: self.assemble([p[name] for p in parts], rows) for name in parts[0]}
+        return ArraySampler().assemble(parts, rows)
+
+
+def _along(parts: list[Any], dim: Any) -> Any:
+    """What does not lie along it is the same in every part."""
+    once: Any = {"coords": "minimal", "compat": "override", "join": "exact"}
+    once.update({"data_vars": "minimal"} if isinstance(parts[0], xr.Dataset) else {})
+    return parts[0] if len(parts) == 1 else xr.concat(parts, dim, **once)
+
+
+class XarraySampler(_XarrayBatches):
+    is_sample = True
+
+    def conform(self, result: Any, rows: Any) -> Any:
+        if foreign.is_model_output(result):
+            result = foreign.fields_of(result)
+        if isinstance(result, Mapping):
+            variables = {name: self._empty(each, name, rows) for name, each in result.items()}
+            return xr.Dataset(variables, attrs=getattr(result, "attrs", None))
+        return self._empty(result, self.name or "value", rows)
+
+    def _empty(self, part: Any, name: Any, rows: Any) -> Any:
+        if isinstance(part, xr.DataArray):
+            empty = part.isel({self.dim: slice(0)}, missing_dims="ignore").copy(deep=True)
+            return empty.astype(object) if empty.dtype.kind in "SU" else empty
+        if (empty := empty_like(part)) is None:
+            raise RigError("the step returned no rows; return one for each that it is given")
+        if isinstance(rows, xr.DataArray) and empty.shape[1:] == rows.shape[1:]:
+            return xr.DataArray(empty, dims=rows.dims, name=self.name)
+        others = (f"{name}_dim_{axis}" for axis in range(1, empty.ndim))
+        return xr.DataArray(empty, dims=(self.dim, *others), name=self.name)
+
+
+@dataclass
+class XarrayFormat(_XarrayBatches):
+    #: Each variable's dimensions, with `dim` first, and its rows.
+    variables: dict[Any, tuple[tuple[Any, ...], ArrayFormat]]
+    #: The result's index on each dimension but `dim`, where it has one.
+    labels: dict[Any, Any]
+
+    @property
+    def keeps_rows(self) -> bool:
+        return True
+
     def fill(self, row: Any) -> dict[Any, Any]:
-        return {name: output.fill(row) for name, (_, output) in self.outputs.items()}
+        return {name: output.fill(row) for name, (_, output) in self.variables.items()}
 
     def conform(self, result: Any, rows: Any) -> dict[Any, Any]:
-        parts = result if isinstance(result, Mapping) else {_ONLY: result}
-        if set(parts) != set(self.outputs):
-            raise unlike_meta(_listed(parts), _listed(self.outputs), "change the one or the other")
+        if foreign.is_model_output(result) and _ONLY not in self.variables:
+            result = foreign.fields_of(result, self.variables)
+        is_many = isinstance(result, Mapping) and not foreign.is_model_output(result)
+        parts = result if is_many else {_ONLY: result}
+        if set(parts) != set(self.variables):
+            raise unlike_meta(
+                _listed(parts), _listed(self.variables), "change the one or the other"
+            )
         blocks = {}
-        for name, (dims, output) in self.outputs.items():
+        for name, (dims, output) in self.variables.items():
             part = parts[name]
             if isinstance(part, xr.DataArray):
                 if set(part.dims) != set(dims):
@@ -182,10 +244,10 @@ class XarrayFormat(BatchFormat):
             part = part.isel({dim: found.get_indexer(wanted)})
         return part
 
-    def concat(self, results: list[Any], partition: Any) -> dict[Any, Any]:
+    def concat(self, results: list[Any], rows: Any) -> dict[Any, Any]:
         return {
-            name: output.concat([result[name] for result in results], partition)
-            for name, (_, output) in self.outputs.items()
+            name: output.concat([result[name] for result in results], rows)
+            for name, (_, output) in self.variables.items()
         }
 
 

@@ -15,12 +15,15 @@ from distributed import Scheduler
 
 from dask_rig._upstream import scheduling as upstream
 from dask_rig._upstream.scheduling import HeapSet, TaskState, WorkerState
+from dask_rig.pipeline.scheduling import grouping
 from dask_rig.pipeline.scheduling.pools import Pools
 from dask_rig.pipeline.scheduling.state import PipelineTask, Stage, in_dasks_order
 from dask_rig.pipeline.scheduling.throughput import PER_SLOT
 
 # Tasks to a thread before a worker gets no more roots, as in Dask's own queue.
 _SATURATION = 1.1
+# The inputs of an async step's many tasks may take this share of a worker's memory.
+_MEMORY_SHARE = 0.25
 
 
 class Backpressure:
@@ -40,10 +43,10 @@ class Backpressure:
             record.held = upstream.hold(record.task)
         if stage := record.stage:
             if stage not in self.stages:
-                self.stages[stage] = None
+                self.stages = dict.fromkeys(sorted([*self.stages, stage], key=lambda s: s.order))
                 stage.begin()
                 self._on_change()
-            stage.unfinished.add(record)
+            stage.add(record)
         self.review(record)
 
     def note_ready(self, record: PipelineTask) -> None:
@@ -78,15 +81,15 @@ class Backpressure:
     def advance(self) -> None:
         reviewed, self._to_review = self._to_review, set()
         self._request([each for each in reviewed if self._is_needed_now(each)])
-        if not all(stage.unfinished for stage in self.stages):
-            self.stages = {stage: None for stage in self.stages if stage.unfinished}
+        if not all(stage.unfinished or stage.to_come for stage in self.stages):
+            self.stages = {each: None for each in self.stages if each.unfinished or each.to_come}
             self._on_change()
-        while stage := next(filter(self._can_request, self.stages), None):
-            record = stage.queued.pop()
-            stage.preparing[record] = time.monotonic()
-            self._release(record)
-            self._request(self._inputs_of(record))
-        for stage in self.stages:
+        # Later steps first, since they make requests of the earlier.
+        for stage in reversed(list(self.stages)):
+            self._start_calls(stage)
+        while asking := next(filter(self._can_request, self.stages), None):
+            self._prepare(asking, asking.queued.peek())
+        for stage in list(self.stages):
             self._start_calls(stage)
         for peers in sorted(self._roots, key=len, reverse=True):
             self._start_roots(peers)
@@ -111,9 +114,26 @@ class Backpressure:
         return not will_be_requested
 
     def _can_request(self, stage: Stage) -> bool:
-        return bool(stage.queued) and stage.under_way < stage.throughput.window(
-            stage.slots, self._pools.feeding_threads
-        )
+        if not stage.queued:
+            return False
+        threads, slots = self._pools.feeding_threads, stage.slots
+        if stage.permits:
+            slots = math.ceil(stage.most_running / PER_SLOT)
+        window = stage.throughput.window(slots, threads)
+        if stage.group_size == 1 and not stage.permits:
+            return stage.under_way < window
+        # Many small inputs are wanted here, but they may turn out to be large.
+        if len(stage.preparing) > 2 * threads + 2:
+            return False
+        if stage.ready and sum(each.input_bytes for each in stage.ready) >= grouping.MOST_BYTES:
+            return False
+        return stage.under_way < window + stage.group_size - 1
+
+    def _prepare(self, stage: Stage, record: PipelineTask) -> None:
+        stage.queued.discard(record)
+        stage.preparing[record] = time.monotonic()
+        self._release(record)
+        self._request(self._inputs_of(record))
 
     def _request(self, wanted: Iterable[PipelineTask]) -> None:
         stack = list(wanted)
@@ -141,14 +161,57 @@ class Backpressure:
             record.held = None
 
     def _start_calls(self, stage: Stage) -> None:
-        def has_room(worker: WorkerState) -> bool:
-            limit = PER_SLOT * stage.slots_by_worker.get(worker, 0)
-            return len(stage.running.keys() & worker.processing) < limit
-
-        while stage.ready and self._start(first := stage.ready.peek(), has_room):
+        passed_over: set[PipelineTask] = set()
+        while first := _first_but(stage.ready, passed_over):
+            members, awaited = grouping.group_around(first, stage)
+            if awaited:
+                # Its neighbours are needed now, even if no later step has asked for them yet.
+                room = 2 * self._pools.feeding_threads + 2 - len(stage.preparing)
+                for record in [each for each in awaited if not each.is_requested][: max(room, 0)]:
+                    if not passed_over:
+                        self._prepare(stage, record)
+                passed_over.update(members, awaited)
+                continue
+            if not (workers := self._workers_for(first, stage)):
+                return
+            if len(members) > 1:
+                first = self._group(stage, members)
+            self._start(first, workers)
             stage.ready.discard(first)
             if first.task.state == "processing":
-                stage.running[first.task] = time.monotonic()
+                stage.note_started(first)
+
+    def _workers_for(self, record: PipelineTask, stage: Stage) -> list[WorkerState]:
+        if len(stage.running) >= (most := stage.most_running):
+            return []
+
+        def has_room(worker: WorkerState) -> bool:
+            own = stage.running.keys() & worker.processing
+            if len(own) >= math.ceil(most * stage.slots_by_worker.get(worker, 0) / stage.slots):
+                return False
+            if not (stage.permits and worker.memory_limit and len(own) >= PER_SLOT):
+                return True
+            held = sum(self.tasks[task.key].input_bytes for task in own)
+            return bool(held < _MEMORY_SHARE * worker.memory_limit)
+
+        return list(filter(has_room, self._allowed(record))) if stage.slots else []
+
+    def _group(self, stage: Stage, members: list[PipelineTask]) -> PipelineTask:
+        tasks, first = [each.task for each in members], members[0]
+        task = grouping.add_task_for(self._scheduler, tasks)
+        group = PipelineTask(task, first.surroundings, stage, follows=first.follows)
+        group.feeds = any(each.feeds for each in members)
+        group.held, group.is_requested = first.held, True
+        self.tasks[task.key] = group
+        upstream.begin(self._scheduler, task)
+        pool = self._pools.gpus if stage.placement.has_device_data else self._pools.cpus
+        for record in members:
+            stage.drop(record)
+            record.stage, record.held, record.follows = None, None, True
+            record.task.resource_restrictions = None
+            record.task.worker_restrictions = pool
+        grouping.make_pickers(self._scheduler, tasks, task)
+        return group
 
     def _start_roots(self, peers: frozenset[Stage]) -> None:
         """Work after the step counts against the room too, so a slow writer slows the reader."""
@@ -160,19 +223,27 @@ class Backpressure:
 
         queue = self._roots[peers]
         while queue and not _is_ahead((first := queue.peek()).task, peers):
-            if not self._start(first, has_room):
+            if not (workers := list(filter(has_room, self._allowed(first)))):
                 break
+            self._start(first, workers)
             queue.discard(first)
         if not queue:
             del self._roots[peers]
 
-    def _start(self, record: PipelineTask, has_room: Callable[[WorkerState], bool]) -> bool:
+    def _allowed(self, record: PipelineTask) -> set[WorkerState]:
         assert record.held is not None
-        allowed = upstream.workers_allowed(self._scheduler, record.task, record.held)
-        if workers := list(filter(has_room, allowed)):
-            self._unhold(record)
-            upstream.start_on_best(self._scheduler, record.task, workers)
-        return bool(workers)
+        return upstream.workers_allowed(self._scheduler, record.task, record.held)
+
+    def _start(self, record: PipelineTask, workers: list[WorkerState]) -> None:
+        self._unhold(record)
+        upstream.start_on_best(self._scheduler, record.task, workers)
+
+
+def _first_but(ready: HeapSet[PipelineTask], others: set[PipelineTask]) -> PipelineTask | None:
+    if not others:
+        return ready.peek() if ready else None
+    rest: list[Any] = [each for each in ready if each not in others]
+    return min(rest, key=lambda each: each.task.priority, default=None)
 
 
 def _is_ahead(task: TaskState, peers: frozenset[Stage]) -> bool:

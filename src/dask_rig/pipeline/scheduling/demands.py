@@ -1,5 +1,6 @@
 """The work that pipelines have left, by the kind of worker that can do it."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -12,14 +13,19 @@ _PIPELINE = "steps"
 
 
 def demands_of(
-    stages: Collection[Stage], tasks: Iterable[PipelineTask], seconds: float, to_come: float = 0.0
+    stages: Collection[Stage], tasks: Iterable[PipelineTask], seconds: float
 ) -> Iterator[Demand]:
-    """`to_come` is the work that has yet to be submitted, as a multiple of that which has."""
-    scale = 1 + to_come
     for stage in stages:
-        left = len(stage.unfinished) * scale
-        amount = left * (stage.throughput.seconds_each or 0) / seconds
-        yield Demand("call", amount, stage.placement.resources, _PIPELINE, round(left))
+        placement, most = stage.placement, stage.tasks_left
+        if placement.workers:
+            most = min(most, placement.workers * max(stage.slots_by_worker.values(), default=1))
+        amount = stage.seconds_left / seconds
+        if stage.permits and not placement.resources:
+            yield Demand("call", 0, {}, None, 1)  # More workers would make it no faster.
+        else:
+            yield Demand("call", amount, placement.resources, _PIPELINE, most)
+    # A `write` has submitted only some of its work.
+    scale = max((1 + stage.to_come / max(stage.left, 1) for stage in stages), default=1)
 
     usual = {"GPU": 1.0} if any(stage.placement.has_device_data for stage in stages) else {}
     by_group: defaultdict[Any, Counter[Any]] = defaultdict(Counter)
@@ -35,6 +41,8 @@ def demands_of(
     # Until each step has been timed, nothing says how fast its input will be wanted.
     is_paced = stages and all(stage.throughput.seconds_each for stage in stages)
     for resources, counts in by_group.items():
-        work = scale * sum(n * seconds_each(group) for group, n in counts.items())
+        # A reduction that has yet to begin must not make the steps' feed look slow.
+        each = functools.partial(seconds_each, unknown=0) if is_paced else seconds_each
+        work = scale * sum(n * each(group) for group, n in counts.items())
         limit = round(scale * counts.total()) if is_paced else max(1, could_run[resources])
         yield Demand("task", work / seconds, dict(resources), _PIPELINE, limit)

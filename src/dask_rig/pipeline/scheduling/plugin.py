@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,10 +16,12 @@ from dask_rig._upstream.scheduling import TaskState
 from dask_rig.demand import Demand
 from dask_rig.pipeline.missing_resources import MissingResources, warn
 from dask_rig.pipeline.placement import REPORT, Report, StepPlacement, halving_warning
-from dask_rig.pipeline.scheduling import traversal
+from dask_rig.pipeline.scheduling import grouping, traversal
 from dask_rig.pipeline.scheduling.backpressure import Backpressure
 from dask_rig.pipeline.scheduling.demands import demands_of
 from dask_rig.pipeline.scheduling.division import Division
+from dask_rig.pipeline.scheduling.loading import Loading
+from dask_rig.pipeline.scheduling.permits import Permits
 from dask_rig.pipeline.scheduling.pools import Pools
 from dask_rig.pipeline.scheduling.runs import Runs
 from dask_rig.pipeline.scheduling.slow_calls import SlowCalls
@@ -42,6 +45,8 @@ class Steps(extension.Part):
         self._small_results = SmallResults(scheduler)
         self._backpressure = Backpressure(scheduler, self._pools, self._follow_workers)
         self._slow_calls = SlowCalls(scheduler)
+        self._loading = Loading(scheduler)
+        self._permits = weakref.WeakValueDictionary[str, Permits]()
         self._tallies = RecentTallies()
         self._runs = Runs()
         self._names = {address: str(each.name) for address, each in scheduler.workers.items()}
@@ -55,7 +60,9 @@ class Steps(extension.Part):
             "rig_bad_rows": self._count_bad_rows,
             "rig_latest_bad_rows": self._tallies.latest_records,
             "rig_step_totals": self._totals,
+            "rig_permits": self._grant,
             "rig_show_write": self._show_write,
+            "rig_end_write": self._end_write,
         }
 
     def restart(self, scheduler: Scheduler) -> None:
@@ -66,7 +73,7 @@ class Steps(extension.Part):
         self._slow_calls.close()
 
     def update_graph(
-        self, scheduler: Scheduler, *, tasks: list[Any], keys: set[Any], **_: Any
+        self, scheduler: Scheduler, *, client: str, tasks: list[Any], keys: set[Any], **_: Any
     ) -> None:
         graph = [scheduler.tasks[key] for key in tasks]
         calls = traversal.calls_among(graph)
@@ -76,9 +83,10 @@ class Steps(extension.Part):
             self._backpressure.review(record)
         if calls or stages:
             self._follow_workers()
-            if own := self._add_graph(graph, calls, stages):
-                name = ", ".join(stage.placement.name for stage in own)
-                self._runs.start(name, own, (scheduler.tasks[key] for key in keys))
+            own = self._add_graph(graph, calls, stages)
+            self._loading.note_graph(own, client)
+            if own and not any(stage.placement.is_sample for stage in own):
+                self._runs.note_graph(own, (scheduler.tasks[key] for key in keys))
         if calls or known:
             self._wake()
 
@@ -89,11 +97,12 @@ class Steps(extension.Part):
         records = self._backpressure.tasks
         # Those that are under way already are left to run.
         new = {task for task in graph if task.state == "released" and task.key not in records}
-        surroundings = Surroundings()
         by_use = {stage.placement.use: stage for stage in self._backpressure.stages}
+        begun = (by_use[each.use] for each in calls.values() if each.use in by_use)
+        surroundings = next((stage.surroundings for stage in begun), None) or Surroundings()
         for task in sorted(calls, key=lambda each: each.priority or ()):
             if (placement := calls[task]).use not in by_use:
-                by_use[placement.use] = Stage(self._tallies.start(placement), surroundings)
+                by_use[placement.use] = self._new_stage(placement, surroundings)
         stages = {task: by_use[placement.use] for task, placement in calls.items()}
         peers = frozenset(stages.values())
         has_device_data = any(stage.placement.has_device_data for stage in peers | earlier)
@@ -106,6 +115,7 @@ class Steps(extension.Part):
                 task, surroundings, stages.get(task), follows=task in later
             )
             if record.stage:
+                record.stage.submitted += record.partitions
                 self._restrict_call(task, record.stage)
             elif not _is_restricted(task) and not upstream.is_placed_by_shuffle(task):
                 record.is_root = upstream.is_root(self.scheduler, task)
@@ -118,15 +128,23 @@ class Steps(extension.Part):
 
         for task in traversal.reached(calls, not_yet_feeding):
             self._backpressure.make_feeder(records[task.key])
-        for stage in peers:
+        for stage in (each for each in peers if each.placement.resources != {}):
             own = [task for task in stages if stages[task] is stage]
             self._missing.watch(f"the step {stage.placement.name}", stage.placement.resources, own)
         return [stage for stage in by_use.values() if stage in peers]
 
+    def _new_stage(self, placement: StepPlacement, surroundings: Surroundings) -> Stage:
+        permits = None
+        if placement.concurrency:
+            permits = self._permits.setdefault(placement.identity, Permits(placement.concurrency))
+        return Stage(self._tallies.start(placement), surroundings, permits)
+
     def _restrict_call(self, task: TaskState, stage: Stage) -> None:
         task.loose_restrictions = False
         if (resources := stage.placement.resources) is not None:
-            task.resource_restrictions = {**(task.resource_restrictions or {}), **resources}
+            # Many tasks of an async step share a worker, which only has to have the resources.
+            own = dict.fromkeys(resources, 0.0) if stage.permits else resources
+            task.resource_restrictions = {**(task.resource_restrictions or {}), **own} or None
         elif not (task.worker_restrictions or task.host_restrictions):
             task.worker_restrictions = self._pools.only_cpus
 
@@ -149,7 +167,7 @@ class Steps(extension.Part):
         if record.follows and not record.needs_request:
             self._small_results.note_transition(record.task, start, finish, details)
         if record.stage and (report := (details.get("metadata") or {}).get(REPORT)):
-            self._note_report(record.stage, Report(*report))
+            self._note_report(record.stage, Report(*report), record.input_bytes)
         self._wake()
 
     def _measure(self, record: PipelineTask, finish: str, details: Mapping[str, Any]) -> None:
@@ -168,10 +186,15 @@ class Steps(extension.Part):
                 seconds = each["stop"] - each["start"]
                 record.surroundings.note_finished(time.monotonic(), seconds, is_after)
 
-    def _note_report(self, stage: Stage, report: Report) -> None:
-        stage.done += 1
-        stage.tally.seconds += report.seconds
-        stage.throughput.note_finished(time.monotonic(), report.rows, report.seconds, stage.slots)
+    def _note_report(self, stage: Stage, report: Report, input_bytes: int) -> None:
+        stage.done += len(report.sizes)
+        stage.tally.seconds += report.seconds * (stage.placement.concurrency or 1)
+        rows = sum(report.sizes)
+        stage.throughput.note_finished(time.monotonic(), rows, report.seconds, stage.slots)
+        was_timed = stage.measured.are_timed
+        stage.measured.add(report, input_bytes)
+        stage.group_size = grouping.group_size(stage)
+        self._have_workers_changed |= stage.is_divided and not was_timed
         if report.halved and not stage.has_warned:
             stage.has_warned = True
             text = halving_warning(stage.placement.name, *report.halved)
@@ -182,8 +205,14 @@ class Steps(extension.Part):
         self._note_workers()
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **details: Any) -> None:
+        for permits in self._permits.values():
+            permits.drop(worker)
         self._runs.note_worker_left(self._names.pop(worker, worker), details["stimulus_id"])
         self._note_workers()
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        self._loading.drop_client(client)
+        self._end_write(client, "cancelled", None)
 
     def log_event(self, topic: str, msg: Any) -> None:
         if upstream.is_status_change(msg):
@@ -210,6 +239,7 @@ class Steps(extension.Part):
             upstream.start(self.scheduler, [s.task for s in unplaced if s and s.held is None])
         count = len(self._backpressure.stages)
         self._backpressure.advance()
+        self._loading.advance(self._backpressure.stages)
         if len(self._backpressure.stages) != count:
             self._publish()
 
@@ -242,45 +272,67 @@ class Steps(extension.Part):
         for kind, listed in activities.items():
             self.scheduler.set_metadata(["dask-rig-activities", kind], listed)
 
-    def _show_write(self, pending: list[Any], name: str, progress: dict[str, Any]) -> bool:
-        """`pending` is one of its unfinished tasks, or all if it may have no run yet."""
-        tasks = list(filter(None, map(self.scheduler.tasks.get, pending)))
-        runs = (run for run in self._runs.active if any(t.key in run.pending for t in tasks))
-        if run := next(runs, None) or self._runs.start(name, (), tasks):
-            run.name, run.progress = name, progress
-            self._publish()
-        return run is not None
+    def _show_write(
+        self, id: str, client: str, name: str, expected: dict[str, int], progress: dict[str, Any]
+    ) -> int:
+        """Returns the cluster's threads, which the write has to keep busy."""
+        self._runs.note_write(id, client, name, expected, progress)
+        self._publish()
+        return sum(worker.nthreads for worker in staying(self.scheduler))
+
+    def _end_write(self, id: str, outcome: str, error: str | None) -> None:
+        self._runs.end_writes(id, outcome, error)
+        self._advance()
+        self._publish()
+
+    def _grant(self, identity: str, address: str, **held: int) -> tuple[int | None, float]:
+        stages = (s for s in self._backpressure.stages if s.placement.identity == identity)
+        if (permits := self._permits.get(identity)) is None:
+            return None, 0
+        self._wake()
+        if next(stages, None) is None or address not in self.scheduler.workers:
+            permits.drop(address)
+            return None, 0
+        return permits.grant(address, **held)
 
     def _totals(self, uses: list[str], with_records: bool) -> list[tuple[Any, ...]]:
         return list(map(tuple, self._tallies.totals(uses, with_records)))
 
-    def _count_bad_rows(self, use: str, note: Note) -> str | None:
+    def _count_bad_rows(self, use: str, notes: list[Note]) -> str | None:
         stage = next((s for s in self._backpressure.stages if s.placement.use == use), None)
         if stage is None:
             return "the computation has ended"
-        if (verdict := stage.tally.add(note)) is None and (warning := stage.tally.take_warning()):
+        if not (verdict := stage.tally.add_all(notes)) and (warning := stage.tally.take_warning()):
             warn(self.scheduler, "bad-rows", warning)
         return verdict
 
     def _in_use(self, address: str) -> tuple[list[str], list[str]]:
         """The steps with work left: those that this worker may keep, and those that it may not."""
         identities = {stage.placement.identity for stage in self._backpressure.stages}
+        identities |= self._loading.sampled()
         elsewhere = self._division.kept_off(address)
         return list(identities - elsewhere), list(elsewhere)
 
     def _separate(self, identities: list[str]) -> bool:
+        self._loading.drop_samples(identities)
         stages, workers = self._backpressure.stages, staying(self.scheduler)
         return self._division.separate(identities, stages, workers)
 
     def workers_wanted(self, seconds: float) -> int:
         """To finish in that time. Dask sees only the few partitions that have reached a step."""
         targets, everyone = [0], len(staying(self.scheduler))
+        for run in self._runs.active:
+            if run.progress and not run.expected:  # A write with no step.
+                left = run.progress["partitions"] - run.progress["done"]
+                work = everyone * (run.progress["seconds_left"] or 0)
+                targets.append(min(left, math.ceil(work / seconds)))
         for stage in self._backpressure.stages:
-            left, workers = len(stage.unfinished), len(stage.slots_by_worker)
+            workers = len(stage.slots_by_worker)
             others = everyone - workers
-            if workers and (each := stage.throughput.seconds_each):
-                slots = min(left, left * each / seconds)
-                targets.append(others + math.ceil(slots * workers / stage.slots))
+            if workers and stage.measured.tasks:
+                slots = min(stage.tasks_left, stage.seconds_left / seconds)
+                wanted = math.ceil(slots * workers / stage.slots)
+                targets.append(others + min(wanted, stage.placement.workers or wanted))
             elif workers or self._missing.could_come(stage.placement.resources):
                 targets.append(others + 1)
         return max(targets)

@@ -15,7 +15,7 @@ from dask_rig.pipeline.batching import describe_call
 from dask_rig.pipeline.missing_resources import warn
 from dask_rig.pipeline.scheduling.state import SlowCall, Stage, partition_of
 
-# A call is slow after this many times as long as a partition usually takes, and this long at least.
+# A call is slow after this many times as long as a task usually takes, and this long at least.
 _TIMES, _SECONDS = 10, 10.0
 # With no other to compare it with.
 _FIRST_SECONDS = 300.0
@@ -33,7 +33,7 @@ class SlowCalls:
     def check(self, stages: Iterable[Stage]) -> None:
         now = time.monotonic()
         for stage in stages:
-            usual = stage.throughput.seconds_each
+            usual = _usual_seconds(stage)
             limit = _FIRST_SECONDS if usual is None else max(_SECONDS, _TIMES * usual)
             for task, looked_at in stage.running.items():
                 worker = task.processing_on
@@ -53,21 +53,26 @@ class SlowCalls:
             on_it = [each for each in stage.running if each.processing_on is worker]
             first = min(on_it, key=lambda t: (t not in worker.executing, t.priority), default=None)
             stack = "Its worker does not answer, so the call may be holding the GIL."
-            call = (waited, "", stack) if task is first else None
+            call = ("", number, f"partition {number}", waited, stack) if task is first else None
         except OSError:
             return
         if call is None or task not in stage.running:
             return  # It waits behind another, or has many batches.
-        seconds, rows, stack = call
-        where = f"partition {number}{f', {rows},' if rows else ''} on {worker.name}"
+        _, number, rows, seconds, stack = call
+        where = f"{rows}, on {worker.name}"
         stage.slow_calls[task] = SlowCall(number, where, time.monotonic() - seconds, stack)
-        usual = stage.throughput.seconds_each
-        compared = f", where a partition takes {format_time(usual)}" if usual else ""
+        usual = _usual_seconds(stage)
+        compared = f", where a task takes {format_time(usual)}" if usual else ""
         text = (
             f"the step {stage.placement.name} has spent {format_time(seconds)} in one call, for "
             f"{where}{compared}; give timeout to limit a call.\n{stack}"
         )
         warn(self._scheduler, "slow-call", text)
+
+
+def _usual_seconds(stage: Stage) -> float | None:
+    each = stage.throughput.seconds_each
+    return each and each * (stage.placement.concurrency or 1)
 
 
 def _pickled_call(use: str, number: int, least: float) -> bytes:

@@ -1,38 +1,41 @@
 """What `status` and the page say of each step."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from dask.utils import format_time
 
 from dask_rig.pipeline.missing_resources import listed
 from dask_rig.pipeline.scheduling.state import Stage, partition_of
+from dask_rig.planning.records import counted
 
 # Workers that spend this share of their time in steps are what holds the pipeline back.
 _BUSY = 0.75
+_MOST_NAMED = 4
 
 
 def activities_of(stages: Collection[Stage], now: float) -> list[dict[str, Any]]:
     rates = {
-        stage: stage.throughput.rates(stage.slots, now, bool(stage.running)) for stage in stages
+        stage: stage.throughput.rates(stage.lanes, now, bool(stage.running)) for stage in stages
     }
     activities = []
     for stage, own in rates.items():
-        placement, total = stage.placement, stage.done + len(stage.unfinished)
-        on = "CPU" if placement.resources is None else listed(placement.resources)
+        placement, total = stage.placement, stage.total
+        on = listed(placement.resources) if placement.resources else "CPU"
         on = "GPU" if on == "GPU=1" else on
         waiting = len(stage.ready) + max(0, len(stage.running) - stage.slots)
-        text = f"{placement.name} on {on}: {stage.done} of {total} partitions"
+        names = sorted(str(worker.name) for worker in stage.slots_by_worker)
+        is_confined = names and (stage.is_divided or placement.workers)
+        where = f" ({_some(names)})" if is_confined else ""
+        text = f"{placement.name} on {on}{where}: {stage.done} of {total} partitions"
         if bad_rows := stage.tally.bad_rows:
-            text += f", {bad_rows:,} bad row{'s' * (bad_rows != 1)}"
+            text += f", {counted(bad_rows, 'bad row')}"
         bottleneck = waits_for = None
         if not stage.slots:
             waits_for = "a worker"
             text += "; no worker can run it"
         elif own and own[0]:
-            # Steps on one kind of worker share its time.
-            alike = (r for s, r in rates.items() if s.placement.resources == placement.resources)
-            bottleneck, verdict = _bottleneck(stage, sum(each[1] for each in alike if each))
+            bottleneck, verdict = _bottleneck(stage, _busy_share(stage, rates))
             speed = f"{own[0]:,.0f}" if own[0] >= 10 else f"{own[0]:.2g}"
             text += f", {speed} rows/s, {own[1]:.0%} busy, {waiting} waiting; {verdict}"
         else:
@@ -50,6 +53,7 @@ def activities_of(stages: Collection[Stage], now: float) -> list[dict[str, Any]]
                 "name": placement.name,
                 "on": on,
                 "workers": len(stage.slots_by_worker),
+                "worker_names": names,
                 "partitions": total,
                 "done": stage.done,
                 "waiting": waiting,
@@ -64,7 +68,22 @@ def activities_of(stages: Collection[Stage], now: float) -> list[dict[str, Any]]
     return activities
 
 
+def _some(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= _MOST_NAMED else counted(len(names), "worker")
+
+
+def _busy_share(stage: Stage, rates: Mapping[Stage, tuple[float, float] | None]) -> float:
+    """Steps that have the same workers share their time."""
+    own, total = stage.slots_by_worker.keys(), 0.0
+    for other, rate in rates.items():
+        if rate and (other is stage or not (stage.permits or other.permits)):
+            total += rate[1] * len(own & other.slots_by_worker.keys()) / len(own)
+    return total
+
+
 def _bottleneck(stage: Stage, busy: float) -> tuple[str, str]:
+    if busy >= _BUSY and stage.permits:
+        return "concurrency", "its concurrency is the bottleneck"
     if busy >= _BUSY and stage.placement.needs_gpu:
         return "gpu", "the GPU is the bottleneck"
     if busy >= _BUSY:

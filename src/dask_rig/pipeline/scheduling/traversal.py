@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dask_rig._upstream.scheduling import TaskState
 from dask_rig.pipeline.layer import placement_in
 from dask_rig.pipeline.placement import StepPlacement
+from dask_rig.pipeline.scheduling.loading import is_load
 
 
 def calls_among(tasks: Iterable[TaskState]) -> dict[TaskState, StepPlacement]:
@@ -14,7 +15,7 @@ def calls_among(tasks: Iterable[TaskState]) -> dict[TaskState, StepPlacement]:
         for factory in tasks
         if (placement := placement_in(factory.run_spec))
         for task in factory.dependents
-        if task.state == "released"
+        if task.state == "released" and not is_load(task)
     }
 
 

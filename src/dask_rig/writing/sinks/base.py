@@ -1,12 +1,13 @@
 """What the sinks share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from dask_rig.pipeline.files import RECORDS, Folder
 
-#: An empty file for each partition, named NUMBER-BYTES-ROWS, so one listing gives all the counts.
-MARKERS = f"{RECORDS}/partitions"
+#: An empty file for each part, named START-STOP-BYTES-ROWS, so one listing gives all the counts.
+MARKERS = f"{RECORDS}/parts"
 
 
 class Sink(ABC):
@@ -17,7 +18,7 @@ class Sink(ABC):
     is_positional: ClassVar[bool] = False
 
     def __init__(self, schema: str, entries: list[str]) -> None:
-        """`entries` are the names that it makes in the folder, apart from a file per partition."""
+        """`entries` are the names that it makes in the folder, apart from a file per part."""
         self.schema, self.entries = schema, entries
         self.partitions = 0
 
@@ -25,23 +26,23 @@ class Sink(ABC):
         """In the client, before the first partition is written."""
 
     @abstractmethod
-    def write(self, folder: Folder, number: int, partition: Any) -> int:
-        """Returns its rows. Writing a partition twice is harmless."""
+    def write(self, folder: Folder, part: range, partitions: Iterable[Any]) -> int:
+        """Returns their rows. Writing a part twice is harmless."""
 
 
 class FileSink(Sink):
-    """A file for each partition. The file is the commit, so its marker goes first."""
+    """A file for each part. The file is the commit, so its marker goes first."""
 
     suffix: ClassVar[str]
 
     @abstractmethod
-    def encode(self, partition: Any) -> tuple[bytes, int]:
+    def encode(self, partitions: Iterable[Any]) -> tuple[bytes, int]:
         """The file's content, and its rows."""
 
-    def write(self, folder: Folder, number: int, partition: Any) -> int:
-        data, rows = self.encode(partition)
-        folder.write(f"{MARKERS}/{number}-{len(data)}-{rows}", b"")
+    def write(self, folder: Folder, part: range, partitions: Iterable[Any]) -> int:
+        data, rows = self.encode(partitions)
+        folder.write(f"{MARKERS}/{part.start}-{part.stop}-{len(data)}-{rows}", b"")
         # Of one width, so that any reader's order of names is the order of the rows.
         width = max(5, len(str(self.partitions - 1)))
-        folder.write(f"part-{number:0{width}}.{self.suffix}", data)
+        folder.write(f"part-{part.start:0{width}}.{self.suffix}", data)
         return rows

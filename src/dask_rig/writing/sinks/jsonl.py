@@ -2,8 +2,10 @@
 
 import dataclasses
 import datetime
+import itertools
 import json
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from dask_rig.errors import WriteError
@@ -16,8 +18,9 @@ class JsonLinesSink(FileSink):
     def __init__(self) -> None:
         super().__init__("JSON Lines", [])
 
-    def encode(self, partition: Any) -> tuple[bytes, int]:
-        lines = list(map(json.JSONEncoder(default=_as_json).encode, partition))
+    def encode(self, partitions: Iterable[Any]) -> tuple[bytes, int]:
+        items = itertools.chain.from_iterable(partitions)
+        lines = list(map(json.JSONEncoder(default=_as_json).encode, items))
         return "".join(f"{line}\n" for line in lines).encode(), len(lines)
 
 

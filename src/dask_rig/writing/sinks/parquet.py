@@ -1,6 +1,6 @@
 """A dataframe as Parquet, with one schema for all of its files."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
@@ -12,7 +12,7 @@ from dask.dataframe.utils import has_known_categories
 from dask_rig._upstream.graphs import meta_of
 from dask_rig.errors import OptionError, WriteError
 from dask_rig.pipeline.formats.columns import arrow_type_for, cast_column, is_nested
-from dask_rig.pipeline.formats.frames import as_pandas
+from dask_rig.pipeline.formats.results import as_pandas
 from dask_rig.writing.sinks.base import FileSink
 
 _UNNAMED_INDEX = "__index_level_0__"
@@ -41,34 +41,32 @@ class ParquetSink(FileSink):
         self._write_index, self._compression = write_index, compression
         self._schema = _schema_of(empty, write_index, schema or {})
         try:
-            self.encode(empty)
+            self.encode([empty])
         except (pa.ArrowException, TypeError, ValueError) as error:
             raise OptionError(f"Parquet cannot be written ({error}); change that") from error
         fields = ", ".join(f"{field.name}: {field.type}" for field in self._schema)
         super().__init__(f"Parquet of {fields}", [])
 
-    def encode(self, partition: Any) -> tuple[bytes, int]:
-        frame = _as_frame(partition)
+    def encode(self, partitions: Iterable[Any]) -> tuple[bytes, int]:
+        tables = [self._as_table(frame) for frame in map(_as_frame, partitions) if len(frame)]
+        table = pa.concat_tables(tables) if tables else self._schema.empty_table()
+        pq.write_table(table, file := pa.BufferOutputStream(), compression=self._compression)
+        return file.getvalue().to_pybytes(), len(table)
+
+    def _as_table(self, frame: Any) -> Any:
         columns = list(frame.items())
         if self._write_index:
             levels = map(frame.index.get_level_values, range(frame.index.nlevels))
             names = self._schema.names[len(self._schema) - frame.index.nlevels :]
             columns += zip(names, map(pd.Series, levels), strict=True)
         by_name = dict(columns)
-        if len(frame) and (len(columns), set(by_name)) != (
-            len(self._schema),
-            set(self._schema.names),
-        ):
+        if (len(columns), set(by_name)) != (len(self._schema), set(self._schema.names)):
             raise WriteError(
                 f"a partition has the columns {list(by_name)}, where the collection's meta has "
                 f"{self._schema.names}; correct the meta of the operation that made it"
             )
-        table = self._schema.empty_table()
-        if len(frame):
-            arrays = [_as_array(by_name[field.name], field) for field in self._schema]
-            table = pa.Table.from_arrays(arrays, schema=self._schema)
-        pq.write_table(table, file := pa.BufferOutputStream(), compression=self._compression)
-        return file.getvalue().to_pybytes(), len(frame)
+        arrays = [_as_array(by_name[field.name], field) for field in self._schema]
+        return pa.Table.from_arrays(arrays, schema=self._schema)
 
 
 def _as_frame(table: Any) -> Any:

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import dask.array as da
@@ -61,7 +61,13 @@ class _ZarrSink(Sink):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "arrays": [], "_dataset": None}
 
-    def write(self, folder: Folder, number: int, partition: Any) -> int:
+    def write(self, folder: Folder, part: range, partitions: Iterable[Any]) -> int:
+        blocks = zip(part, partitions, strict=True)
+        rows = sum(self._write_block(folder, number, block) for number, block in blocks)
+        folder.write(f"{MARKERS}/{part.start}-{part.stop}-0-{rows}", b"")
+        return rows
+
+    def _write_block(self, folder: Folder, number: int, partition: Any) -> int:
         at = bisect.bisect_right(self._starts, number) - 1
         name, blocks, sizes = self._layouts[at]
         position = [int(each) for each in np.unravel_index(number - self._starts[at], blocks)]
@@ -71,9 +77,7 @@ class _ZarrSink(Sink):
         folder.check_permit()
         self._store_block(folder, name, starts, block)
         # Each row is counted once: in the first block across, of the first array.
-        rows = 0 if at or any(position[1:]) else len(np.atleast_1d(block))
-        folder.write(f"{MARKERS}/{number}-0-{rows}", b"")
-        return rows
+        return 0 if at or any(position[1:]) else len(np.atleast_1d(block))
 
     def _store_block(self, folder: Folder, name: Any, starts: list[int], block: Any) -> None:
         array = zarr.open_array(_store_of(folder), path=name, mode="r+")
