@@ -60,6 +60,11 @@ def result_in(outcome: dict[str, Any]) -> Any:
     return outcome["result"]
 
 
+def take_result_from(outcome: dict[str, Any]) -> None:
+    """Once `execute` has returned. The task's thread may hold on to the outcome for a while."""
+    outcome.pop("result", None)
+
+
 def defer_contained_inputs(
     task: Any, contain: Callable[[Any], Any], converter_to: Callable[[type], Any]
 ) -> set[Key]:

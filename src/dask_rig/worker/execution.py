@@ -37,6 +37,7 @@ class _Run:
     def __init__(self, store: Store, inputs: Collection[Key]) -> None:
         self._store, self._inputs = store, inputs
         self.has_ended = False
+        self.outcome: dict[str, Any] = {}
         self.measured: Measurement | None = None
         self.error: BaseException | None = None
         #: What it asked for at once, if that is more than the worker's share.
@@ -51,9 +52,10 @@ class _Run:
         self._store.tiers.borrowed.close_own()
         self._store.note_finished(self._inputs)
 
-    def returned(self, result: Any) -> None:
+    def returned(self, outcome: dict[str, Any]) -> None:
         self._end()
-        self.measured = self._store.measure(result)
+        self.outcome = outcome
+        self.measured = self._store.measure(upstream.result_in(outcome))
         tiers = self._store.tiers
         tiers.device_usage.measure(
             tiers.accounting.device + tiers.accounting.unheld(self.measured.whole)
@@ -187,6 +189,8 @@ class Execution:
                 event = await execute()
         finally:
             observer.reset(reset)
+        # Or eviction would take the result for one that a task has kept, and copy it twice.
+        upstream.take_result_from(run.outcome)
         error, run.error = run.error, None
         if error is None:
             return event, run

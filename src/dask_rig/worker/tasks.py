@@ -26,7 +26,7 @@ class Observer(Protocol):
 
     def starting(self) -> None: ...
 
-    def returned(self, result: Any) -> None: ...
+    def returned(self, outcome: dict[str, Any]) -> None: ...
 
     def raised(self, error: BaseException) -> None: ...
 
@@ -100,7 +100,7 @@ class TaskGuard:
             outcome.update(upstream.error_message(error))
         if watcher is not None:
             if error is None:
-                watcher.returned(upstream.result_in(outcome))
+                watcher.returned(outcome)
             else:
                 watcher.raised(error)
         return outcome
