@@ -1,6 +1,7 @@
 """A pretrained model, fine-tuned by our Trainer while its workers leave."""
 
 import json
+import subprocess
 import time
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from support.clusters import running
 from dask_rig import gang
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-STEPS, FIRST_NOTICE = 7, 2
+STEPS, FIRST_NOTICE, EVALUATION = 7, 2, 4
 
 
 def reviews(numbers):
@@ -22,7 +23,7 @@ def reviews(numbers):
     return pandas.DataFrame({"text": texts, "label": [n % 2 for n in numbers]})
 
 
-def fine_tune(folder, on_step=None):
+def fine_tune(folder, on_step=None, eval_steps=EVALUATION, metric_for_best_model=None):
     import torch
     import transformers
 
@@ -33,6 +34,13 @@ def fine_tune(folder, on_step=None):
             gang.report(step=state.global_step)
             if on_step:
                 on_step(state.global_step)
+
+        def on_prediction_step(self, args, state, control, **_):
+            if on_step:
+                on_step("evaluation")
+
+        def on_evaluate(self, *_, **__):
+            gang.report(evaluated=True)
 
     def collate(rows):
         batch = tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
@@ -46,6 +54,9 @@ def fine_tune(folder, on_step=None):
         use_cpu=True,
         per_device_train_batch_size=4,
         max_steps=STEPS,
+        per_device_eval_batch_size=4,
+        eval_strategy="steps",
+        eval_steps=eval_steps,
         dataloader_num_workers=1,
         save_strategy="no",
         save_only_model=True,
@@ -53,17 +64,18 @@ def fine_tune(folder, on_step=None):
         restore_callback_states_from_checkpoint=True,
         report_to=[],
         disable_tqdm=True,
+        metric_for_best_model=metric_for_best_model,
     )
     shard = gang.current().shard
-    Trainer(model, arguments, collate, shard, callbacks=[Steps]).train()
+    Trainer(model, arguments, collate, shard, shard, callbacks=[Steps]).train()
     gang.report(published=True)
     return model.classifier.weight.detach().numpy()
 
 
-def drain_twice(step):
-    """In the middle of an epoch, and then in the last step, with a signal to every process."""
+def drain(step):
+    """In an epoch, in an evaluation, and in the last step. Later ones signal every process."""
     me = gang.current()
-    if (me.attempt, step) in [(0, FIRST_NOTICE), (1, STEPS)]:
+    if (me.attempt, step) in [(0, FIRST_NOTICE), (1, "evaluation"), (2, STEPS)]:
         if me.rank == 1:
             keeper = psutil.Process().parents()[1]
             (worker,) = (each for each in keeper.children() if "worker" in each.cmdline()[0][:16])
@@ -71,8 +83,9 @@ def drain_twice(step):
         while not me.stopping:
             time.sleep(0.01)
         if me.attempt:
-            for process in (psutil.Process(), *psutil.Process().children()):
-                process.terminate()
+            # Not from the rank, since a loader's worker does end at its parent's signal.
+            pids = " ".join(str(p.pid) for p in (psutil.Process(), *psutil.Process().children()))
+            subprocess.run(f"kill {pids}", shell=True, check=True)
             time.sleep(0.5)  # For a loader's worker to die, if it would.
 
 
@@ -88,14 +101,24 @@ def test_an_interrupted_trainer_ends_with_the_same_weights(tmp_path, capsys):
     with running(n_workers=2, **options) as (_, client):
         data = {"data": client.map(reviews, [range(20), range(20, 40)]), "split": "ordered"}
         expected, _ = gang.run(client, fine_tune, str(tmp_path / "whole"), **data, timeout=200)
-        handle = gang.submit(client, fine_tune, str(tmp_path), drain_twice, **data, timeout=300)
+        handle = gang.submit(client, fine_tune, str(tmp_path), drain, **data, timeout=300)
         for weights in handle.result():
             numpy.testing.assert_allclose(weights, expected, atol=1e-7)
 
+        # An evaluation that chooses the best model is finished, in spite of a notice.
+        best = {"metric_for_best_model": "loss", "eval_steps": FIRST_NOTICE}
+        arguments = fine_tune, str(tmp_path / "best"), drain
+        choosing = gang.submit(client, *arguments, kwargs=best, max_interruptions=0, **data)
+        with pytest.raises(gang.GangInterruptedError, match="max_interruptions"):
+            choosing.result(200)
+        state = tmp_path / f"best/checkpoint-{FIRST_NOTICE + 1}/trainer_state.json"
+        assert json.loads(state.read_text())["best_metric"] > 0
+
     reports = [report for report in handle.reports() if report.rank == 0]
     steps = [(report.attempt, report["step"]) for report in reports if "step" in report]
-    assert steps == [(int(step > FIRST_NOTICE), step) for step in range(1, STEPS + 1)]
-    assert [report.attempt for report in reports if "published" in report] == [2]
+    assert steps == [((n > FIRST_NOTICE) + (n > EVALUATION), n) for n in range(1, STEPS + 1)]
+    assert not any("evaluated" in report for report in reports)
+    assert [report.attempt for report in reports if "published" in report] == [3]
     assert f"resuming from {tmp_path}/checkpoint-{FIRST_NOTICE}\n" in capsys.readouterr().err
 
     from dask_rig.gang.huggingface import latest_checkpoint
@@ -116,7 +139,7 @@ def with_lightning(folder):
         def training_step(self, batch):
             gang.report(step=self.global_step + 1, rows=batch.tolist())
             if gang.current().attempt == 0:
-                drain_twice(self.global_step + 1)
+                drain(self.global_step + 1)
             return self.layer(batch.float()[:, None]).mean()
 
         def configure_optimizers(self):

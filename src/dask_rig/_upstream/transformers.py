@@ -30,3 +30,23 @@ class NoStepAfterTheLast:
         trainer: Any = self
         if trainer.state.global_step < trainer.state.max_steps:
             super()._run_epoch(*args, **kwargs)  # type: ignore[misc]
+
+
+class EvaluationAbandoned(Exception):
+    """The Trainer is to go on with whatever its `control` now asks for."""
+
+
+class AbandonableEvaluation:
+    #: Whether `EvaluationAbandoned` may be raised, which is in the evaluations between steps.
+    may_abandon_evaluation = False
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        usual = super()._maybe_log_save_evaluate  # type: ignore[misc]
+        self.may_abandon_evaluation = True
+        try:
+            return usual(*args, **kwargs)  # type: ignore[no-any-return]
+        except EvaluationAbandoned:
+            pass
+        finally:
+            self.may_abandon_evaluation = False
+        usual(*args, **kwargs)

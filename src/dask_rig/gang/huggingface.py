@@ -13,7 +13,12 @@ from typing import Any
 import torch
 import transformers
 
-from dask_rig._upstream.transformers import LoaderHook, NoStepAfterTheLast
+from dask_rig._upstream.transformers import (
+    AbandonableEvaluation,
+    EvaluationAbandoned,
+    LoaderHook,
+    NoStepAfterTheLast,
+)
 from dask_rig.errors import GangError
 from dask_rig.gang.checkpoints import STAMP, latest_checkpoint
 from dask_rig.gang.loader import PassThroughDataset, as_array, named_columns
@@ -42,13 +47,22 @@ class GangCallback(transformers.TrainerCallback):  # type: ignore[misc]
     stamp: object = None
     _is_leaving = False
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        note_progress()
-        if current().should_stop():
-            self._is_leaving = control.should_save = True
+    @classmethod
+    def check(cls, args: Any, state: Any, control: Any, is_evaluating: bool) -> bool:
+        """Whether to save and leave, which `control` then asks for."""
+        # To leave out an evaluation that chooses the best model would change the result.
+        if not (is_evaluating and args.metric_for_best_model) and current().should_stop():
+            cls._is_leaving = control.should_save = True
             control.should_evaluate = args.save_only_model = False
         # Without the optimiser's state, training cannot go on as it would have.
-        state.stateful_callbacks[STAMP] = {} if args.save_only_model else self.stamp
+        state.stateful_callbacks[STAMP] = {} if args.save_only_model else cls.stamp
+        return cls._is_leaving
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        note_progress()
+        ends_epoch = state.epoch % 1 == 0 or control.should_training_stop
+        is_due = control.should_evaluate or (ends_epoch and args.eval_strategy == "epoch")
+        self.check(args, state, control, is_due)
 
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         note_progress()
@@ -60,10 +74,12 @@ class GangCallback(transformers.TrainerCallback):  # type: ignore[misc]
             raise SystemExit
 
 
-class ShardMixin(LoaderHook, NoStepAfterTheLast):
+class ShardMixin(LoaderHook, NoStepAfterTheLast, AbandonableEvaluation):
     """Put it before any subclass of `transformers.Trainer`, to use that in a gang."""
 
     args: Any
+    state: Any
+    control: Any
     accelerator: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -84,6 +100,13 @@ class ShardMixin(LoaderHook, NoStepAfterTheLast):
             if current().attempt:
                 resume_from_checkpoint = self._own_checkpoint() or resume_from_checkpoint
         return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """An evaluation may take longer than the grace time."""
+        can_leave = self.may_abandon_evaluation and is_rank()
+        if can_leave and GangCallback.check(self.args, self.state, self.control, True):
+            raise EvaluationAbandoned
+        return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
 
     def _own_checkpoint(self) -> str | None:
         folder = self.args.output_dir
