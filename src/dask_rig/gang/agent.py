@@ -19,7 +19,7 @@ from distributed.comm.core import Comm
 
 from dask_rig._upstream import distributed as upstream
 from dask_rig.background import Background
-from dask_rig.gang import rank as rank_module
+from dask_rig.gang import rank_main
 from dask_rig.gang.messages import Exit, Master, Notice, RankSetup, Result, ShowStack, Stack, StopAt
 from dask_rig.machine import amd_masks, nvidia
 from dask_rig.process import child, stacks
@@ -140,7 +140,7 @@ class _RankProcess:
             stacks_file=self._stacks_file,
             drain_timeout=current.options.drain_timeout,
         )
-        main = cloudpickle.dumps(functools.partial(rank_module.main, setup))
+        main = cloudpickle.dumps(functools.partial(rank_main.main, setup))
         self._channel.send(Start(Inheritance.of_this_process(environ, here().cpus), main))
         self._following = self._background.start(self._follow(pairs[2][0], pairs[3][0]))
 

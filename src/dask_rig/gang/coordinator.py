@@ -10,72 +10,27 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from dask.utils import format_time
 from distributed import Scheduler, Status
 from distributed.comm.core import Comm
 
 from dask_rig import demand, extension
 from dask_rig._upstream.scheduler_records import is_serving
-from dask_rig.errors import printable
 from dask_rig.gang import placement, queue, sharding
-from dask_rig.gang.attempt import Attempt, Failure, Interruption, NotStarted
+from dask_rig.gang.attempt import Attempt
+from dask_rig.gang.failures import Failure, NotStarted
 from dask_rig.gang.messages import GangSpec
-from dask_rig.gang.placement import RankSlot
 from dask_rig.gang.sharding import CollectionInfo
+from dask_rig.gang.state import GangState, count_retry, ended_activity, waiting_activity
 from dask_rig.launch.notices import GANGS_PART
-from dask_rig.planning.records import counted
 
 WAITING_FOR_DATA = "its data is being computed"
 _POLL_SECONDS = 0.05
 # How long after its ranks' time a worker that was to leave may take to go.
 _LEAVING_SECONDS = 10.0
 _ACTIVITIES = "dask-rig-activities"
-_MOST_RECENT, _MOST_CHARACTERS, _MOST_STACK_CHARACTERS = 20, 2000, 8000
-
-
-@dataclass(eq=False)
-class _GangState:
-    spec: GangSpec
-    size: int | None
-    #: None until the client has measured the data.
-    sources: list[CollectionInfo] | None
-    #: Set while it is in the queue, and done when it may leave that.
-    admitted: "asyncio.Future[None] | None" = None
-    slots: Sequence[RankSlot] = ()
-    attempt: Attempt | None = None
-    #: Why it is not running, and since when.
-    reason: str | None = None
-    since: float = field(default_factory=time.time)
-    reason_changed: asyncio.Event = field(default_factory=asyncio.Event)
-    #: When the cluster was last large enough for it.
-    short_since: float = 0.0
-    submitted_at: float = field(default_factory=time.time)
-    #: Why each attempt but the latest ended.
-    retries: list[str] = field(default_factory=list)
-    #: How many of those were interruptions, which use up no retry.
-    interruptions: int = 0
-    #: Why its client gave it up, as for `timeout`. That is a failure, and no cancellation.
-    client_error: str | None = None
-    #: Of its ranks at that moment.
-    stacks: str | None = None
-
-    @property
-    def request(self) -> queue.GangRequest:
-        spec = self.spec
-        among = tuple(spec.workers) if spec.workers else None
-        return queue.GangRequest(f"{spec.name} ({spec.id[:8]})", self.size, among, spec.is_sharing)
-
-    @property
-    def is_queued(self) -> bool:
-        return self.admitted is not None and not self.admitted.done()
-
-    def explain(self, reason: str | None) -> None:
-        if reason != self.reason:
-            self.reason = reason
-            self.reason_changed.set()
+_MOST_RECENT = 20
 
 
 class Coordinator(extension.Part):
@@ -84,7 +39,7 @@ class Coordinator(extension.Part):
 
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__(scheduler)
-        self._gangs: list[_GangState] = []
+        self._gangs: list[GangState] = []
         #: As activities, the latest first.
         self._recent: deque[dict[str, Any]] = deque(maxlen=_MOST_RECENT)
         #: Until when each of these workers takes no rank. They may not yet say that they leave.
@@ -166,7 +121,7 @@ class Coordinator(extension.Part):
         return {at: g.request.label for g in self._gangs for slot in g.slots for at in slot.workers}
 
     async def _serve(self, comm: Comm, spec: dict[str, Any]) -> Status:
-        gang = _GangState(GangSpec(**spec), spec["size"], None if spec["layout"] else [])
+        gang = GangState(GangSpec(**spec), spec["size"], None if spec["layout"] else [])
         running = asyncio.ensure_future(self._run(comm, gang))
         leaving = asyncio.ensure_future(_listen(comm, gang))
         telling = asyncio.ensure_future(_tell_reasons(comm, gang))
@@ -182,7 +137,7 @@ class Coordinator(extension.Part):
             outcome = {"op": "cancelled", "stacks": gang.stacks}
         elif isinstance(outcome, BaseException):
             outcome = {"op": "failed", "message": f"the gang could not be run: {outcome!r}"}
-        self._recent.appendleft(_ended_activity(gang, outcome))
+        self._recent.appendleft(ended_activity(gang, outcome))
         self._publish_recent()
         with contextlib.suppress(OSError):
             await comm.write(outcome)
@@ -190,7 +145,7 @@ class Coordinator(extension.Part):
         await asyncio.gather(leaving, return_exceptions=True)
         return Status.dont_reply
 
-    async def _run(self, client: Comm, gang: _GangState) -> dict[str, Any]:
+    async def _run(self, client: Comm, gang: GangState) -> dict[str, Any]:
         self._gangs.append(gang)
         try:
             plans = None
@@ -198,21 +153,22 @@ class Coordinator(extension.Part):
                 await self._wait_for_slots(gang)
                 # Once only, so that a retry goes on from its checkpoint with the same rows.
                 plans = plans or self._plan_shards(gang)
-                number = len(gang.retries)
-                gang.attempt = Attempt(self.scheduler, client, gang.spec, gang.slots, number)
+                earlier = len(gang.retries), gang.has_watched
+                gang.attempt = Attempt(self.scheduler, client, gang.spec, gang.slots, *earlier)
                 try:
                     return {"op": "finished", "results": await gang.attempt.run(plans)}
                 except NotStarted:
                     pass
                 except Failure as failure:
-                    _count_retry(gang, failure)
+                    count_retry(gang, failure)
                     await client.write({"op": "retrying", **failure.details})
+                gang.has_watched = gang.attempt.has_watched
                 gang.slots, gang.attempt, gang.since = (), None, time.time()
         finally:
             self._gangs.remove(gang)
             self._schedule()
 
-    async def _wait_for_slots(self, gang: _GangState) -> None:
+    async def _wait_for_slots(self, gang: GangState) -> None:
         """It holds no worker while data is being computed, since that may need their GPUs."""
         while True:
             while not self._has_data(gang):
@@ -226,7 +182,7 @@ class Coordinator(extension.Part):
             self._schedule()
             await gang.admitted
 
-    def _has_data(self, gang: _GangState) -> bool:
+    def _has_data(self, gang: GangState) -> bool:
         for key in (key for source in gang.sources or () for key in source.keys):
             state = task.state if (task := self.scheduler.tasks.get(key)) else "forgotten"
             if state in ("forgotten", "released", "erred"):
@@ -238,7 +194,7 @@ class Coordinator(extension.Part):
                 return False
         return gang.sources is not None
 
-    def _plan_shards(self, gang: _GangState) -> list[list[sharding.ShardPlan]]:
+    def _plan_shards(self, gang: GangState) -> list[list[sharding.ShardPlan]]:
         sources, tasks = gang.sources or (), self.scheduler.tasks
         keys = (key for source in sources for key in source.keys)
         holders = {key: [worker.address for worker in tasks[key].who_has or ()] for key in keys}
@@ -263,27 +219,11 @@ class Coordinator(extension.Part):
                 gang.explain(gang.attempt.delay())
         self.scheduler.set_metadata(
             [_ACTIVITIES, "waiting_gangs"],
-            [_waiting_activity(gang) for gang in self._gangs if gang.reason],
+            [waiting_activity(gang) for gang in self._gangs if gang.reason],
         )
 
 
-def _count_retry(gang: _GangState, failure: Failure) -> None:
-    """Raises the gang's error, if it may not start again."""
-    if not isinstance(failure, Interruption):
-        if len(gang.retries) - gang.interruptions == gang.spec.retries or not failure.can_retry:
-            raise failure
-    elif gang.interruptions == gang.spec.max_interruptions:
-        raise Failure(
-            f"{failure}; it has used up max_interruptions={gang.interruptions}, so raise that, or "
-            "run it again from its checkpoint",
-            is_interrupted=True,
-        )
-    else:
-        gang.interruptions += 1
-    gang.retries.append(str(failure)[:_MOST_CHARACTERS])
-
-
-def _apply(decision: queue.Decision, gang: _GangState, are_workers_coming: bool) -> None:
+def _apply(decision: queue.Decision, gang: GangState, are_workers_coming: bool) -> None:
     """Only time in a cluster that is too small, and is not about to grow, counts against `wait`."""
     assert gang.admitted is not None
     gang.size, gang.slots, wait = decision.size, decision.slots, gang.spec.wait
@@ -300,35 +240,7 @@ def _apply(decision: queue.Decision, gang: _GangState, are_workers_coming: bool)
         gang.admitted.set_exception(Failure(f"{head} {decision.reason}; {decision.fix}"))
 
 
-def _waiting_activity(gang: _GangState) -> dict[str, Any]:
-    of_size = f" of {counted(gang.size, 'rank')}" if gang.size else ""
-    text = f"Gang {gang.request.label}{of_size} waits: {gang.reason}"
-    facts = {"id": gang.spec.id, "name": gang.spec.name, "size": gang.size}
-    return {"text": printable(text, keep=""), **facts, "reason": gang.reason, "since": gang.since}
-
-
-def _ended_activity(gang: _GangState, last_message: Mapping[str, Any]) -> dict[str, Any]:
-    outcome, error = last_message["op"], last_message.get("message")
-    if outcome == "cancelled" and gang.client_error:
-        outcome, error = "failed", gang.client_error
-    now, retries, error = time.time(), len(gang.retries), error and error[:_MOST_CHARACTERS]
-    text = f"Gang {gang.request.label}: {outcome} after {format_time(now - gang.submitted_at)}"
-    text += f", with {retries} {'retry' if retries == 1 else 'retries'}" * bool(retries)
-    stacks = (last_message.get("stacks") or "")[:_MOST_STACK_CHARACTERS]
-    return {
-        "text": f"{text}; {error}" if error else text,
-        "id": gang.spec.id,
-        "name": gang.spec.name,
-        "outcome": outcome,
-        "seconds": now - gang.submitted_at,
-        "ended_at": now,
-        "error": f"{error}\n\n{stacks}" if stacks else error,
-        "retries": gang.retries,
-        "size": gang.size,
-    }
-
-
-async def _listen(client: Comm, gang: _GangState) -> None:
+async def _listen(client: Comm, gang: GangState) -> None:
     """Anything else from the client, or its leaving, cancels the gang."""
     while (message := await client.read())["op"] == "measured":
         gang.sources = [CollectionInfo(*source) for source in message["sources"]]
@@ -337,7 +249,7 @@ async def _listen(client: Comm, gang: _GangState) -> None:
         gang.stacks = await gang.attempt.stacks()
 
 
-async def _tell_reasons(client: Comm, gang: _GangState) -> None:
+async def _tell_reasons(client: Comm, gang: GangState) -> None:
     while await gang.reason_changed.wait():
         gang.reason_changed.clear()
         await client.write({"op": "waiting", "reason": gang.reason})

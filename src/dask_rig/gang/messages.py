@@ -64,6 +64,10 @@ class Watching(NamedTuple):
     """The function has looked for a notice, so it was written to be interrupted."""
 
 
+class Saving(NamedTuple):
+    """The function has looked, and has been told to stop."""
+
+
 class Terminated(NamedTuple):
     """The rank got SIGTERM, so the gang is to stop within that time."""
 

@@ -28,7 +28,7 @@ from support.leaks import assert_hidden
 from support.processes import wait_until
 
 import dask_rig
-from dask_rig import LaunchError, OptionError, cli, here
+from dask_rig import LaunchError, OptionError, cli, gang, here
 from dask_rig.cloud import GCPCluster, boot, bundle, host, user_data
 from dask_rig.cloud.aws import Ec2Settings
 from dask_rig.cloud.delivery import Sender
@@ -165,6 +165,16 @@ def test_spot_vms_get_secrets_unseen_fall_back_hand_over_on_a_notice_and_are_rep
         held, values = scatter_to_each(client)
         (taken,) = cloud.workers()
         cloud.sold_out.add((second, True))
+
+        def train():
+            me = gang.current()
+            gang.report()
+            while not (me.attempt or me.stopping):
+                time.sleep(0.01)
+            return me.attempt
+
+        training = gang.submit(client, train, wait=10, timeout=120)
+        next(training.reports())
         vms[taken].has_notice = True
         wait_until(lambda: events(client, "spot-notice"), 60)
         (lost,) = wait_until(lambda: events(client, "group-lost"), 60)
@@ -172,6 +182,7 @@ def test_spot_vms_get_secrets_unseen_fall_back_hand_over_on_a_notice_and_are_rep
         cluster.wait_for_workers(2, timeout=90)
         assert cloud.asked[2:] == [(first, True), (second, True), (first, False)]
         assert client.gather(held) == values
+        assert training.result() == [1, 1]
         assert (taken in cloud.names(), len(cloud.names())) == (False, 2)
     assert cloud.names() == []
 

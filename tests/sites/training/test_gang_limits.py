@@ -6,8 +6,9 @@ import signal
 import time
 
 import pytest
-from support.clusters import running
+from support.clusters import pid_of, running
 from support.gangs import introduce, introduced
+from support.processes import wait_until
 
 from dask_rig import OptionError, gang
 
@@ -61,6 +62,30 @@ def test_a_host_that_is_the_last_waits_for_its_ranks_but_not_for_ever(
         handle.result()
     assert (tmp_path / "0").exists() and (tmp_path / "1").exists()
     assert launcher.wait(30) == 0
+
+
+def test_a_notice_that_finds_the_ranks_busy_elsewhere_uses_no_retry(capsys):
+    def train():
+        me = gang.current()
+        if me.attempt == 0:
+            wait_for_notice()
+        elif me.attempt < 3:
+            introduce()
+            time.sleep(600)  # As if it were loading its model.
+        return me.attempt
+
+    with running(n_workers=1, drain_timeout=3) as (_, client):
+        handle = gang.submit(client, train, timeout=90)
+        for attempt in range(2):
+            os.kill(introduced(handle, attempt)[0]["pid"], signal.SIGTERM)
+        # A queue need not wait for as long as we would.
+        rank = introduced(handle, 2)[0]
+        worker = pid_of(client, rank["worker"])
+        os.kill(rank["pid"], signal.SIGTERM)
+        wait_until(lambda: "notice to stop" in (handle.reason or ""))
+        os.kill(worker, signal.SIGKILL)
+        assert handle.result() == [3]
+    assert capsys.readouterr().err.count("did not reach their check for that notice") == 2
 
 
 def test_a_long_grace_time_is_not_spent_on_a_gang_that_never_looks():

@@ -10,6 +10,7 @@ import time
 import pytest
 from support.clusters import events, pid_of, running, workers
 from support.gangs import introduce, introduced
+from support.processes import wait_until
 
 from dask_rig import gang
 
@@ -78,6 +79,16 @@ def test_a_gang_that_had_notice_never_succeeds(client):
         with pytest.raises(gang.GangInterruptedError, match=complaint):
             handle.result()
         assert handle.status == "failed"
+
+
+def test_a_worker_that_is_lost_before_the_ranks_start_uses_no_retry(client):
+    client.wait_for_workers(3, timeout=30)
+    frozen = pid_of(client, min(workers(client)))
+    os.kill(frozen, signal.SIGSTOP)
+    handle = gang.submit(client, lambda: gang.current().attempt, size=3, timeout=60)
+    wait_until(lambda: "are finishing" in (handle.reason or ""))
+    os.kill(frozen, signal.SIGKILL)
+    assert handle.result() == [0] * 3
 
 
 def hang():
