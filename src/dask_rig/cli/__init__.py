@@ -17,6 +17,7 @@ _COMMANDS = (
     "plan",
     "probe",
     "status",
+    "stacks",
     "doctor",
     "cloud",
 )

@@ -1,10 +1,12 @@
 """Command-line flags, derived from the options' declarations."""
 
+import contextlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import click
 
+from dask_rig.options import values
 from dask_rig.options.flags import option_settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -23,3 +25,15 @@ def worker_flags(without: Collection[str] = ()) -> Callable[[Command], Command]:
 
 def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None and value != ()}
+
+
+def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if seconds := values.duration(text):
+            return seconds
+    raise click.BadParameter(f"expected a time above 0, such as 5s, not {text!r}")
+
+
+def time_flag(flag: str, default: str, help: str) -> Callable[[Command], Command]:
+    help = f"{help} Default: {default}."
+    return click.option(flag, default=default, metavar="TIME", callback=_seconds, help=help)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dask_rig.cli.command import RigCommand
-from dask_rig.cli.flags import Command, given_flags, worker_flags
+from dask_rig.cli.flags import given_flags, time_flag, worker_flags
 from dask_rig.cli.reporting import plain_reports
-from dask_rig.options import DECLARATIONS, resolve, values
+from dask_rig.options import DECLARATIONS, resolve
 from dask_rig.options.declarations import Use, names_for
 
 if TYPE_CHECKING:
@@ -24,25 +24,13 @@ if TYPE_CHECKING:
 _GRACE_SECONDS = 3.0
 
 
-def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if seconds := values.duration(text):
-            return seconds
-    raise click.BadParameter(f"expected a time above 0, such as 5s, not {text!r}")
-
-
-def _time_flag(flag: str, default: str, help: str) -> Callable[[Command], Command]:
-    help = f"{help} Default: {default}."
-    return click.option(flag, default=default, metavar="TIME", callback=_seconds, help=help)
-
-
 @click.command(name="status", cls=RigCommand)
 @click.argument("address", metavar="[NAME|ADDRESS]", required=False)
 @click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line each time.")
 @click.option("--hosts", "hosts_only", is_flag=True, help="List hosts, without their workers.")
-@_time_flag("--interval", "2s", "The time between updates.")
-@_time_flag("--timeout", "10s", "How long to wait for the scheduler.")
+@time_flag("--interval", "2s", "The time between updates.")
+@time_flag("--timeout", "10s", "How long to wait for the scheduler.")
 @worker_flags(without=DECLARATIONS.keys() - names_for(Use.CONNECT))
 def main(
     address: str | None,

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import os
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from dask.utils import format_time
@@ -22,12 +23,14 @@ from dask_rig.options import Options
 
 _CLOCK_TOPIC = "dask-rig-clock"
 
+#: It takes the name of one of the scheduler's handlers, and its keywords.
+Request = Callable[..., Awaitable[Any]]
+
 
 class StatusClient:
     """A scheduler with this version's monitor has the status ready. Any other has most of it."""
 
-    def __init__(self, address: str, request: Callable[..., Awaitable[Any]]) -> None:
-        """`request` takes the name of one of the scheduler's handlers, and its keywords."""
+    def __init__(self, address: str, request: Request) -> None:
         self._address, self._request = address, request
         self._clock_lead: float | None = None
 
@@ -57,6 +60,41 @@ async def statuses(
     given: str | None, options: Options, timeout: float
 ) -> AsyncGenerator[Status, None]:
     """A fresh one for each that is taken, over one connection."""
+    async with _connected(given, options, timeout) as (address, request):
+        client = StatusClient(address, request)
+        while True:
+            yield await client.status()
+
+
+async def stacks(
+    given: str | None, options: Options, timeout: float, all_threads: bool
+) -> list[str]:
+    """Sections of text. A scheduler without dask-rig's extension has no rank or step."""
+    from dask_rig.monitor.stacks import Stacks
+
+    async with _connected(given, options, timeout) as (_, request):
+        scheduler: Any = _Requests(request)
+        if not await extension.installed(scheduler):
+            return []
+        await extension.ensure_installed(scheduler, Stacks)
+        return list(await request("rig_stacks", all_threads=all_threads))
+
+
+class _Requests:
+    """A `request` function in the form of an rpc."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def __getattr__(self, op: str) -> Callable[..., Awaitable[Any]]:
+        return functools.partial(self._request, op)
+
+
+@contextlib.asynccontextmanager
+async def _connected(
+    given: str | None, options: Options, timeout: float
+) -> AsyncIterator[tuple[str, Request]]:
+    """The scheduler's address, and a way to ask it that fails with a plain message."""
     if given and not options.scheduler_file and (os.path.isfile(given) or given.endswith(".json")):
         given, options = None, dataclasses.replace(options, scheduler_file=given)
     security = keys.security_of(options)
@@ -81,11 +119,9 @@ async def statuses(
                 "address, not a worker's"
             ) from error
 
-    client = StatusClient(address, request)
     try:
         await request("identity", n_workers=0)  # A worker refuses this, and ignores the rest.
-        while True:
-            yield await client.status()
+        yield address, request
     finally:
         with contextlib.suppress(OSError):
             async with asyncio.timeout(timeout):
