@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from dask_rig.options import Options
     from dask_rig.pipeline.bad_rows import BadRow
     from dask_rig.pipeline.mapping import map_batches
+    from dask_rig.pipeline.tiles.api import map_tiles
     from dask_rig.planning import Plan, Slot, plan
     from dask_rig.worker.current import here
     from dask_rig.writing.api import write
@@ -67,6 +68,7 @@ __all__ = [
     "gang",
     "here",
     "map_batches",
+    "map_tiles",
     "plan",
     "probe",
     "read_report",
@@ -95,6 +97,7 @@ _NAMES_BY_MODULE = {
     "options": ("Options",),
     "pipeline.bad_rows": ("BadRow",),
     "pipeline.mapping": ("map_batches",),
+    "pipeline.tiles.api": ("map_tiles",),
     "planning": ("Plan", "Slot", "plan"),
     "worker.current": ("here",),
     "writing.api": ("write",),

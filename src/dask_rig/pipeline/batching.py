@@ -222,7 +222,8 @@ class _Task:
             self._own.batch_size = min((len(rows) + 1) // 2, self._own.batch_size or len(rows))
             self._pending.append(batch)
         elif not self._may_be_the_rows(error):
-            _say_where(error, f"in the step {self._placement.name}, {span.named(rows)}")
+            where = self._format.where(span, rows)
+            _say_where(error, f"in the step {self._placement.name}, {where}")
             raise error
         elif len(rows) == 1:
             self._bad.add(span, rows.start, error)
@@ -254,8 +255,8 @@ class _Task:
         if seconds < least:
             return None
         number = span.numbers[span.locate(rows.start)[0]]
-        stack = instance.stack(call)
-        return CallUnderWay(self._placement.name, number, span.named(rows), seconds, stack)
+        where, stack = self._format.where(span, rows), instance.stack(call)
+        return CallUnderWay(self._placement.name, number, where, seconds, stack)
 
     @contextlib.contextmanager
     def _making(self) -> Iterator[None]:

@@ -69,6 +69,10 @@ class BatchFormat(ABC):
         """The label and the values of a slice of one row."""
         return None, row[0]
 
+    def where(self, span: Span, rows: range) -> str:
+        """What a message calls these rows."""
+        return span.named(rows)
+
     def fill(self, row: Any) -> Any:
         """The result for a bad row, or None if it is left out."""
         return None

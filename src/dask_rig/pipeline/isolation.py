@@ -208,6 +208,7 @@ def serve(descriptor: int, for_stacks: int, dumps: int, parent: int, has_gpu: bo
         when_imported("torch", _hold_torch_to_share)
         made.append(LocalInstance(factory, is_only_one=True))
         factories.append(factory)
+        _ = factory.format  # Its imports can take seconds, which no call's time limit should count.
         return None
 
     with contextlib.suppress(EOFError, ConnectionError):

@@ -72,7 +72,7 @@ def _is_sparse(value: object) -> bool:
     return library_of(value) in ("scipy", "sparse") and hasattr(value, "nnz")
 
 
-def _tensor_in(result: Any, row_shape: tuple[int, ...] | None = None) -> Any:
+def tensor_in(result: Any, row_shape: tuple[int, ...] | None = None) -> Any:
     """Of a Hugging Face output, the only one, or the only one whose rows are like `meta`'s."""
     if not foreign.is_model_output(result):
         return result
@@ -85,7 +85,7 @@ def _tensor_in(result: Any, row_shape: tuple[int, ...] | None = None) -> Any:
 
 def empty_like(result: Any) -> Any:
     """A `meta` for this result, or None if it has no rows."""
-    block = _tensor_in(result)
+    block = tensor_in(result)
     if not _is_sparse(block):
         is_list = isinstance(block, list | tuple)
         block = _stacked(numpy_copy(list(block))) if is_list else np.asanyarray(as_numpy(block))
@@ -111,7 +111,7 @@ class ArrayBatches(BatchFormat):
         return None, row if _is_sparse(row) else as_numpy(row)[0]
 
     def assemble(self, parts: list[Any], rows: Any) -> Any:
-        blocks = list(map(_tensor_in, parts))
+        blocks = list(map(tensor_in, parts))
         if all(getattr(each, "shape", ()) for each in blocks) and blocks:
             return concat_rows(blocks)
         return [row for each in blocks for row in (each if np.ndim(as_numpy(each)) else [each])]
@@ -213,13 +213,13 @@ class ArrayFormat(ArrayBatches):
     def conform(self, result: Any, rows: Any) -> Any:
         if result is None:
             raise RigError("the step returned None; return an array with a row for each given")
-        block, count = self._as_block(_tensor_in(result, self.row_shape)), count_rows(rows)
+        block, count = self.as_block(tensor_in(result, self.row_shape)), count_rows(rows)
         if not block.ndim or (self.keeps_count and block.shape[0] != count):
             raise RigError(
                 f"the step returned shape {block.shape} for {count} rows; an array keeps its "
                 "rows, so return one for each, or use a bag or a dataframe"
             )
-        cast = self._cast(block) if block.shape[1:] == self.row_shape else None
+        cast = self.cast(block) if block.shape[1:] == self.row_shape else None
         if cast is None:
             # The next batch may have longer strings.
             dtype = "object" if block.dtype.kind in "SU" else block.dtype
@@ -231,7 +231,7 @@ class ArrayFormat(ArrayBatches):
             )
         return cast
 
-    def _as_block(self, result: Any) -> Any:
+    def as_block(self, result: Any) -> Any:
         if _is_sparse(result):
             return result.tocsr() if library_of(result) == "scipy" else result
         if self.is_on_device:
@@ -242,7 +242,7 @@ class ArrayFormat(ArrayBatches):
             return np.fromiter(result, object, len(result))
         return _stacked(numpy_copy(list(result)), object if self.dtype.kind == "O" else None)
 
-    def _cast(self, block: Any) -> Any:
+    def cast(self, block: Any) -> Any:
         if _is_sparse(block):
             fits = cast_exactly(block.data, self.dtype) is not None
             return block.astype(self.dtype, copy=True) if fits else None
