@@ -25,9 +25,10 @@ def as_a_run(lifetime: Lifetime, command: Sequence[str]) -> Iterator[None]:
         status = error.code if isinstance(error, SystemExit) else None
         with contextlib.suppress(OSError, RigError):
             if lifetime.signal is not None:
-                # Without a cause from the queue, whoever looks next asks it again.
-                if (cause := lifetime.record_cause()) or job_id is None:
-                    control.conclude_after(run, presence.attempt, cause or "cancelled")
+                if cause := lifetime.record_cause():
+                    control.conclude_after(run, presence.attempt, cause)
+                else:
+                    run.conclude("cancelled", f"it was stopped by {lifetime.signal.name}")
             elif not isinstance(status, int):
                 run.conclude("failed", str(error) or type(error).__name__)
             elif status:

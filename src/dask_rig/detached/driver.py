@@ -153,6 +153,8 @@ class Driver:
             cluster.adapt(interval="1s", wait_count=round(self._settings.keep_idle))
             lifetime.follow(cluster, cluster.job_ids)
             cluster.sync(self._start_watching, cluster, lifetime, presence)
+            if has_jobs:
+                logger.info("the script starts when a first worker has joined")
             # Until the walltime at most, or until the jobs are seen to fail.
             while has_jobs and not cluster.scheduler.running:
                 time.sleep(0.1)
@@ -182,8 +184,7 @@ class Driver:
         start(self._hold_successor_back())
         start(self._fail_if_no_job_works(cluster, lifetime))
         start(watch_steps([signal.SIGTERM], lambda warning: os.kill(os.getpid(), warning)))
-        if (deadline := presence.attempt.deadline) is not None:
-            start(_let_gangs_save(lifetime, deadline))
+        start(_let_gangs_save(lifetime, presence))
 
     async def _hold_successor_back(self) -> None:
         while self._successor is not None:
@@ -201,7 +202,11 @@ class Driver:
             await asyncio.sleep(1)
 
 
-async def _let_gangs_save(lifetime: Lifetime, deadline: float) -> None:
+async def _let_gangs_save(lifetime: Lifetime, presence: Presence) -> None:
     """At the walltime the queue signals the script too, and its gangs would end with it."""
-    await asyncio.sleep(deadline - time.time() - GANGS_SECONDS)
-    await lifetime.stop_gangs()
+    while (deadline := presence.attempt.deadline) is not None:
+        await asyncio.sleep(deadline - time.time() - GANGS_SECONDS)
+        seen = await asyncio.to_thread(lifetime.own_status)
+        if not (seen and seen.seconds_left and seen.seconds_left > 2 * GANGS_SECONDS):
+            return await lifetime.stop_gangs()
+        presence.update(deadline=time.time() + seen.seconds_left)  # It has been extended.

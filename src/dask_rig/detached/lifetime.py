@@ -47,12 +47,12 @@ class Lifetime:
 
     def note(self, signum: int) -> None:
         """What must come before the script is stopped."""
-        if self.signal is not None:
+        if self.signal is not None or self.is_closing or signum not in self._warnings:
             return
         self.signal = signal.Signals(signum)
         if self.presence is not None:
             self.presence.update(signal=self.signal.name)
-        if self._cluster is not None and not self.is_closing and signum != signal.SIGINT:
+        if self._cluster is not None and self._cluster.status.name == "running":
             self._cluster.sync(self.stop_gangs)  # type: ignore[no-untyped-call]
 
     async def stop_gangs(self) -> None:

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import dask.config
 from dask_jobqueue.core import Job
 
 from dask_rig.deploy.pool_keywords import naming_pool
-from dask_rig.deploy.remote import keywords_of
 from dask_rig.detached import control, jobs
 from dask_rig.detached.settings import Settings
 from dask_rig.errors import LaunchError, OptionError
@@ -23,9 +23,11 @@ from dask_rig.project.snapshot import take_snapshot
 from dask_rig.runs import folder
 from dask_rig.runs.folder import Run
 from dask_rig.runs.records import Description
+from dask_rig.scaling.pools import UNNAMED
 
-# dask-jobqueue's own default of 30 minutes would end most runs.
-_HOURS = (24, 12, 8, 4, 2, 1)
+# dask-jobqueue's own default would end most runs, so these hours are tried in its place.
+_STOCK_WALLTIMES, _HOURS = ("00:30:00", "00:30"), (24, 12, 8, 4, 2, 1)
+_CAN_BE_ASKED = ("slurm", "sge")
 
 
 async def submit(
@@ -36,16 +38,13 @@ async def submit(
     snapshot = take_snapshot(Path(command[0]))
     _check_syntax(command[0], snapshot.files[snapshot.script])
     earlier = await _ended_run_named(name)
-    cluster = cluster_class(settings.scheduler)(asynchronous=True, **settings.cluster)
-    try:
-        samples = cluster.sample_jobs()
-    finally:
-        await cluster.close()
+    await _sample_jobs(settings.scheduler, settings.cluster)  # Its errors are the plainest.
     queue = Queue(settings.scheduler, access := access_among(settings.cluster | settings.driver))
-    for pool, job in samples.items():
-        with naming_pool(pool):
-            await _check(queue, job)
-    settings = dataclasses.replace(settings, driver=await _checked_driver(settings, queue))
+    cluster, driver = (
+        await _checked_cluster(settings, queue),
+        await _checked_driver(settings, queue),
+    )
+    settings = dataclasses.replace(settings, cluster=cluster, driver=driver)
     description = Description(
         name=name,
         created=time.time(),
@@ -98,29 +97,65 @@ async def _ended_run_named(name: str) -> Run | None:
     return run
 
 
-async def _check(queue: Queue, job: Job) -> None:
-    await queue.system.check_queue(job)
-    if refusal := await queue.system.refusal_of(job):
-        raise OptionError(f"the queue would not run such a job: {refusal}")
+async def _problem_with(queue: Queue, job: Job) -> str | None:
+    try:
+        await queue.system.check_queue(job)
+    except OptionError as error:
+        return str(error)
+    refusal = await queue.system.refusal_of(job)
+    return refusal and f"the queue would not run such a job: {refusal}"
+
+
+async def _sample_jobs(scheduler: str, keywords: dict[str, Any]) -> dict[str, Job]:
+    cluster = cluster_class(scheduler)(asynchronous=True, **keywords)
+    try:
+        return cluster.sample_jobs()
+    finally:
+        await cluster.close()
+
+
+def _with_walltimes(scheduler: str, keywords: dict[str, Any]) -> list[dict[str, Any]]:
+    """To be tried in turn. The last has the keywords as they are."""
+    section = keywords.get("config_name") or scheduler
+    configured = dask.config.get(f"jobqueue.{section}.walltime", None)
+    if "walltime" in keywords or configured not in _STOCK_WALLTIMES:
+        return [keywords]
+    minutes = ":00" * configured.count(":")  # LSF's has no seconds.
+    return [*({**keywords, "walltime": f"{hours}{minutes}"} for hours in _HOURS), keywords]
+
+
+async def _checked_cluster(settings: Settings, queue: Queue) -> dict[str, Any]:
+    """With a walltime for each pool, where the queue can be asked which it would take."""
+    shared = {name: value for name, value in settings.cluster.items() if name != "pools"}
+    pools = settings.cluster.get("pools", {UNNAMED: {}})
+    checked = {}
+    for pool, own in pools.items():
+        choices = _with_walltimes(settings.scheduler, shared | own)
+        for keywords in choices if settings.scheduler in _CAN_BE_ASKED else choices[-1:]:
+            trial = own | {name: keywords[name] for name in keywords.keys() & {"walltime"}}
+            alone = shared | ({"pools": {pool: trial}} if pool else trial)
+            job = (await _sample_jobs(settings.scheduler, alone))[pool]
+            if (problem := await _problem_with(queue, job)) is None:
+                checked[pool] = trial
+                break
+        else:
+            with naming_pool(pool):
+                raise OptionError(problem)
+    return shared | checked.get(UNNAMED, {"pools": checked})
 
 
 async def _checked_driver(settings: Settings, queue: Queue) -> dict[str, Any]:
-    """With the longest of the usual walltimes that the queue takes, if the user gave none."""
-    given = jobs.driver_keywords(settings, queue)
-    choices = [given]
-    if "walltime" not in given and "walltime" in keywords_of([queue.job_cls]):
-        seconds = "" if settings.scheduler == "lsf" else ":00"
-        choices = [{**given, "walltime": f"{hours}:00{seconds}"} for hours in _HOURS] + [given]
+    choices = _with_walltimes(settings.scheduler, jobs.driver_keywords(settings, queue))
     for keywords in choices:
         try:
             job = queue.job(keywords, "true", "dask-rig-trial")
             is_large = queue.system.gpus_in(job) or (queue.system.nodes_in(job) or 1) > 1
             if is_large and "job_extra_directives" not in settings.driver:
                 raise OptionError("job_extra_directives would give it the workers' GPUs or nodes")
-            await _check(queue, job)
-            return keywords
+            if (problem := await _problem_with(queue, job)) is None:
+                return keywords
         except OptionError as error:
-            problem = error
+            problem = str(error)
     raise OptionError(
         f"for the driver's job, which runs the script: {problem}. Give it settings of its own "
         "under `driver` in the cluster file, or with --driver KEYWORD=VALUE"

@@ -56,6 +56,8 @@ class Queue:
         job.tag = tag
         self.system.ask_for_nodes(job, 1)
         self.system.add_tag(job)
+        if self.system.no_rerun:
+            self.system.add_directive(job, self.system.no_rerun)
         if after is not None:
             self.system.start_after(job, after)
         self.system.finish_script(job, command)

@@ -25,9 +25,11 @@ def folders_from(folder: Path) -> list[Path]:
 
 
 def project_of(folder: Path) -> Path:
-    """The top of the project that has this folder, which may be the folder itself."""
-    marked = (f for f in folders_from(folder) if any(os.path.exists(f / n) for n in _MARKERS))
-    return next(marked, folder)
+    """The top of the project that has this folder. Unmarked, it is where the user works."""
+    folders = folders_from(folder)
+    marked = (each for each in folders if any(os.path.exists(each / name) for name in _MARKERS))
+    working = Path(os.path.realpath(os.curdir))
+    return next(marked, working if working in folders else folder)
 
 
 def is_library(folder: Path) -> bool:

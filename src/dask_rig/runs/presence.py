@@ -101,7 +101,7 @@ def pid_space() -> str:
 def announce(name: str | None, job_id: str | None = None, **described: Any) -> Presence | None:
     """For a cluster that was not submitted. It runs all the same if it cannot be announced."""
     described.setdefault("command", sys.argv)
-    name = name or folder.name_from(Path(described["command"][0]).stem)
+    name = name or folder.name_from(Path(*described["command"][:1]).stem)
     try:
         _forget_old_announcements()
         description = Description(

@@ -37,6 +37,8 @@ class QueueSystem(abc.ABC):
     passes_environment: ClassVar[bool] = True
     #: What a script does about a warning that only it may have had. That command is $nodes.
     relay: ClassVar[str] = ""
+    #: The directive that keeps the queue from starting a job a second time, if there is one.
+    no_rerun: ClassVar[str] = ""
 
     def changes_to(self, setting: Callable[[str], Any]) -> dict[str, Any]:
         """To dask-jobqueue's arguments, where it would write what the queue refuses."""

@@ -29,6 +29,7 @@ _BLAUNCH = """blaunch -z "$(printf '%s %.0s' $LSB_MCPU_HOSTS)" -no-shell"""
 
 class Lsf(QueueSystem):
     prefix = "#BSUB"
+    no_rerun = "-rn"
     text_flags = ("-J", "-e", "-o", "-q")
 
     def _slots_per_node(self, job: Job) -> int | None:

@@ -32,6 +32,7 @@ _STATES = {
 
 class Pbs(QueueSystem):
     prefix = "#PBS"
+    no_rerun = "-r n"
     text_flags = ("-N", "-q", "-A", "-e", "-o")
     passes_environment = False
 

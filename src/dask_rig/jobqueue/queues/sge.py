@@ -36,6 +36,7 @@ class _Counting(NamedTuple):
 
 class Sge(QueueSystem):
     prefix = "#$"
+    no_rerun = "-r n"
     text_flags = ("-N", "-q", "-P", "-e", "-o")
 
     def __init__(self) -> None:

@@ -56,6 +56,7 @@ _SRUN = (
 
 class Slurm(QueueSystem):
     prefix = "#SBATCH"
+    no_rerun = "--no-requeue"
     text_flags = ("-J", "-e", "-o", "-p", "-A")
     relay = "kill -USR2 $nodes"
 
