@@ -19,14 +19,18 @@ if TYPE_CHECKING:
 logger = logging.getLogger("dask_rig")
 
 
-def cluster_on_this_host(options: dict[str, Any]) -> "ClusterBase":
+def cluster_on_this_host(options: dict[str, Any], is_shared: bool) -> "ClusterBase":
+    """Loopback does not keep out the other users of a host that `is_shared`."""
     if sys.platform != "linux":
         raise OptionError("workers need Linux; give --hosts that have it")
     from dask_rig.launch import prestart
 
     prestart.start_spare()
     from dask_rig.deploy.local import LocalRigCluster
+    from dask_rig.network import keys
 
+    if is_shared and not keys.is_chosen(resolve(options)):
+        options = {**options, "security": True}
     cluster = LocalRigCluster(**options)
     if not cluster.workers:
         cluster.close()

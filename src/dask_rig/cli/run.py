@@ -103,7 +103,7 @@ def main(
                 return
             cluster = leader
         else:
-            cluster = running.cluster_on_this_host({**options, **page})
+            cluster = running.cluster_on_this_host({**options, **page}, bool(is_detached))
         with cluster:
             if dashboard or dashboard_address:
                 logger.info("the dashboard is at %s", cluster.dashboard_link)

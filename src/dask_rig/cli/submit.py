@@ -15,6 +15,7 @@ from dask_rig.errors import OptionError
 from dask_rig.runs.folder import name_from
 
 _MOST_RESUBMISSIONS = 100
+_DESCRIBING = {"--cluster", "--cores"}
 
 
 def _pairs(flag: str, given: tuple[str, ...]) -> dict[str, Any]:
@@ -78,6 +79,9 @@ def main(
     follows goes to the script. Flags replace what the cluster file says.
     """
     with plain_reports():
+        is_bare = not (cluster or others or given_flags(flags))
+        if is_bare and (late := {word.partition("=")[0] for word in arguments} & _DESCRIBING):
+            raise OptionError(f"{min(late)} would go to the script; put it before {script}")
         described = {} if cluster is None else cluster_file.read_cluster_file(cluster)
         given = _pairs("--set", others) | given_flags(flags)
         if "job_script_prologue" in given_flags(flags):

@@ -43,9 +43,12 @@ def parse(text: str | bytes, source: str) -> Any:
             pieces.append(piece)
         return json.loads("".join(pieces))
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        is_tab = "'\\t'" in str(error.problem)
-        problem = "YAML allows no tab here; use spaces" if is_tab else error.problem
+        mark, problem = error.problem_mark, str(error.problem)
+        if "'\\t'" in problem:
+            problem = "YAML allows no tab here; use spaces"
+        elif mark and "\xa0" in (mark.buffer or ""):
+            problem += "; the file has no-break spaces, so type plain ones in their place"
+        line = f", line {mark.line + 1}" if mark else ""
         raise OptionError(f"{source}{line}: {problem}") from None
     except yaml.reader.ReaderError:
         raise OptionError(f"{source} is not plain text; save it as UTF-8") from None

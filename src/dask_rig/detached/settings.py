@@ -11,8 +11,21 @@ from dask_rig.options import values
 
 SCHEDULERS = ("slurm", "pbs", "lsf", "sge", "htcondor")
 _COMMANDS = {"slurm": "sbatch", "lsf": "bsub", "htcondor": "condor_submit", "pbs": "qsub"}
-_ONLY_IN_PYTHON = ("asynchronous", "loop", "job_cls", "scheduler_cls", "n_workers")
+# What only Python can give, and the words that people know from sbatch.
+_REFUSED = {
+    **dict.fromkeys(("asynchronous", "loop", "job_cls", "scheduler_cls"), "leave it out"),
+    "n_workers": "give min_jobs and max_jobs",
+    "pool": "write pools",
+    "partition": "write queue",
+    "time": "write walltime",
+    "mem": "write memory",
+    "cpus": "write cores",
+    "cpus_per_task": "write cores",
+    "gres": "write gpus_per_job",
+    "nodes": "write nodes_per_job",
+}
 _PER_POOL = ("queue", "cores", "memory", "gpus_per_job", "gpu_type", "min_jobs", "max_jobs")
+_COUNTS = ("gpus_per_job", "min_jobs", "max_jobs")
 _AS_TEXT = ("queue", "account", "project", "walltime", "job_name")
 
 
@@ -61,18 +74,26 @@ def _complete_limits(cluster: dict[str, Any]) -> None:
     # Nobody is watching, so nothing grows without a limit.
     for own in pools:
         if "max_jobs" not in own and "max_jobs" not in cluster:
-            least = own.get("min_jobs", cluster.get("min_jobs"))
-            own["max_jobs"] = least if isinstance(least, int) and least > 1 else 1
+            own["max_jobs"] = (cluster | own).get("min_jobs") or 1
 
 
 def _keywords(given: Any, where: str) -> dict[str, Any]:
     if not isinstance(given := {} if given is None else given, Mapping):
         raise OptionError(f"{where} should have keywords and values, as in `{{cores: 8}}`")
     found = {key.replace("-", "_"): value for key, value in given.items() if value is not None}
-    if refused := found.keys() & _ONLY_IN_PYTHON:
-        fix = "give min_jobs and max_jobs" if min(refused) == "n_workers" else "leave it out"
-        raise OptionError(f"{where} cannot have {min(refused)}; {fix}")
-    return found | {key: str(found[key]) for key in _AS_TEXT if type(found.get(key)) is int}
+    for key in given:
+        if ":" in key:
+            raise OptionError(f"{where} has {key!r:.80}; put a space after the colon")
+    for key, value in found.items():
+        if key in _REFUSED or (key == "gpus" and type(value) is int):
+            raise OptionError(f"{where} cannot have {key}; {_REFUSED.get(key, _REFUSED['gres'])}")
+        if key in _COUNTS:
+            found[key] = values.checked(key, values.whole_number(0, 10**7), value)
+        elif key in _AS_TEXT:
+            if not isinstance(value, str | int):
+                raise OptionError(f"{where} has {key} {value!r:.80}; give one piece of text")
+            found[key] = str(value)
+    return found
 
 
 def _scheduler_named(given: Any) -> str:

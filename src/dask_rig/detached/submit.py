@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from dask_jobqueue.core import Job
 from dask_rig.deploy.pool_keywords import naming_pool
 from dask_rig.detached import control, jobs
 from dask_rig.detached.settings import Settings
-from dask_rig.errors import LaunchError, OptionError
+from dask_rig.errors import LaunchError, OptionError, RigWarning
 from dask_rig.jobqueue.cluster import access_among
 from dask_rig.jobqueue.single_job import Queue, cluster_class
 from dask_rig.project.snapshot import take_snapshot
@@ -40,10 +41,9 @@ async def submit(
     earlier = await _ended_run_named(name)
     await _sample_jobs(settings.scheduler, settings.cluster)  # Its errors are the plainest.
     queue = Queue(settings.scheduler, access := access_among(settings.cluster | settings.driver))
-    cluster, driver = (
-        await _checked_cluster(settings, queue),
-        await _checked_driver(settings, queue),
-    )
+    with warnings.catch_warnings(action="ignore", category=RigWarning):  # They have been given.
+        cluster = await _checked_cluster(settings, queue)
+    driver = await _checked_driver(settings, queue)
     settings = dataclasses.replace(settings, cluster=cluster, driver=driver)
     description = Description(
         name=name,

@@ -18,7 +18,7 @@ from dask_rig.runs.presence import REPORTS
 from dask_rig.runs.records import FORMAT_VERSION, Attempt
 from dask_rig.tables import table_lines
 
-_LOCAL_PORT = 8787
+_LOCAL_PORT, _MOST_JOBS = 8787, 10
 
 
 def _when(at: float) -> str:
@@ -91,6 +91,9 @@ def _heading(run: Run, state: State) -> Iterator[str]:
     yield ""
     yield f"Command:    {shlex.join(run.description.command)}"
     yield f"Folder:     {run.path}"
+    if attempt is not None and (jobs := attempt.worker_jobs):
+        earlier = f"{len(jobs) - _MOST_JOBS} earlier, " * (len(jobs) > _MOST_JOBS)
+        yield f"Jobs:       {earlier}{', '.join(jobs[-_MOST_JOBS:])} (of workers)"
     if (most := run.description.resubmissions) and attempt is not None:
         yield f"Attempt:    {attempt.number} of at most {most + 1}"
         for each in run.attempts()[: attempt.number - 1]:

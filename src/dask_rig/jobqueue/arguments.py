@@ -53,8 +53,10 @@ class Arguments:
         if folder := self.setting("log_directory"):
             self.for_job["log_directory"] = os.path.abspath(os.path.expanduser(folder))
         for name in ("job_extra_directives", "job_script_prologue", "worker_extra_args"):
-            if isinstance(self.for_job.get(name), str):
+            if isinstance(self.for_job.get(name), str | int):
                 raise OptionError(f"{name} takes a list; put its text in brackets")
+        if not isinstance(self.for_cluster.get("scheduler_options") or {}, Mapping):
+            raise OptionError("scheduler_options takes a mapping; give keywords and their values")
 
     def setting(self, name: str) -> Any:
         """From the keywords, else from dask-jobqueue's config."""
@@ -92,6 +94,11 @@ class Arguments:
             ("memory", lambda size: values.byte_count(values.host_size(size))),
         ]:
             self.for_job[name] = values.checked(name, parse, self.setting(name))
+            if self.for_job[name] is None:
+                raise OptionError(
+                    f"a job's size is missing its {name}; give both cores and memory, such as 8 "
+                    "and '24GB'"
+                )
 
     def plain_job(self, job_cls: type[Job]) -> Job:
         """As dask-jobqueue alone would make it. Its warnings come with the real ones."""

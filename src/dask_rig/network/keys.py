@@ -45,11 +45,15 @@ def connection_args(security: Security, options: Options, role: str = "worker") 
 
 def security_across_hosts(options: Options) -> Security:
     """Throw-away keys, unless the options or Dask's config say otherwise."""
-    security = security_of(options)
-    said = options.security is not None or not (options.protocol or "tls").startswith("tls")
-    if options.security is not True and (_has_keys(security) or said):
-        return security
+    if options.security is not True and is_chosen(options):
+        return security_of(options)
     return Security(require_encryption=True, **certificates.issue(TLS_ROLES))
+
+
+def is_chosen(options: Options) -> bool:
+    """Whether the options or Dask's config give keys, or say that there are to be none."""
+    said = options.security is not None or not (options.protocol or "tls").startswith("tls")
+    return said or _has_keys(security_of(options))
 
 
 def _has_keys(security: Security) -> bool:

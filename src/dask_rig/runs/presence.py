@@ -86,8 +86,11 @@ class Presence:
             return
         events = self._scheduler.get_events(_WRITE_TOPIC)
         reports = self._reports | {str(report["path"]): report for _, report in events}
-        with contextlib.suppress(OSError):
-            await asyncio.to_thread(self.run.write, STATUS, {"status": status_in(self._scheduler)})
+        status = status_in(self._scheduler)
+        with contextlib.suppress(OSError, RunError):
+            # Once the run has ended its jobs are cancelled, which would show as faults.
+            if not await asyncio.to_thread(self.run.outcome):
+                await asyncio.to_thread(self.run.write, STATUS, {"status": status})
             if reports != self._reports:
                 await asyncio.to_thread(self.run.write, REPORTS, {"writes": reports})
                 self._reports = reports

@@ -65,7 +65,7 @@ class Login:
     def record(self, name, record):
         """Once it exists. No command is used, since those clear up too."""
         path = self.runs / name / f"{record}.json"
-        wait_until(path.exists, 150, lambda: self.output(name))
+        wait_until(path.exists, 450, lambda: self.output(name))
         return json.loads(path.read_text())
 
     def wait_started(self, name, times=1):

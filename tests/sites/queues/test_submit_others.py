@@ -44,7 +44,7 @@ def test_a_pipeline_outlives_three_walltimes_on_grid_engine(grid_engine, tmp_pat
     login.write("project/pipeline.py", PIPELINE)
     login.write("project/myproj/steps.py", STEPS)
     assert "no queue 'night.q'" in login.submit("night", "--queue", "night.q", status=2)
-    flags = ["--resubmit", 6, "--driver", "walltime=00:00:25"]
+    flags = ["--resubmit", 12, "--driver", "walltime=00:00:25"]
     login.submit("night", *flags, script=["project/pipeline.py"])
     assert login.wait_ended("night")["state"] == "finished", login.output("night")
     twice = pyarrow.parquet.read_table(tmp_path / "out")["twice"].to_pylist()

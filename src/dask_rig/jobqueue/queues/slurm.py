@@ -1,5 +1,6 @@
 """Slurm."""
 
+import math
 import os
 import re
 import shlex
@@ -162,7 +163,23 @@ class Slurm(QueueSystem):
         with job.job_file() as path:
             answer = await commands.run([*shlex.split(job.submit_command), "--test-only", path])
         said = re.sub(r"sbatch: (error: )?|allocation failure: ", "", answer.stderr)
-        return "; ".join(said.strip().splitlines()) if answer.status else None
+        if answer.status:
+            return "; ".join(said.strip().splitlines())
+        # A site's own rules may have chosen the partition.
+        named = {*self.queues_in(job), *re.findall(r" in partition (\S+)", said)}
+        return await self._excess_of_time(job, ",".join(sorted(named))) if named else None
+
+    async def _excess_of_time(self, job: Job, queues: str) -> str | None:
+        """Most sites accept such a job, even on trial, and never run it. A QOS may lift a limit."""
+        asked = list(self.values_of(job, "-t", "--time"))
+        if not asked or any(self.values_of(job, "-q", "--qos")):
+            return None
+        flags = ["--noheader", "--format=%l", f"--partition={queues}"]
+        limits = (await commands.run(["sinfo", *flags, *self._cluster_flags(job)])).output
+        longest = max(re.findall(r"^\S+$", limits, re.MULTILINE), key=_seconds_of, default="")
+        if _seconds_of(longest) < _seconds_of(asked[-1]) < math.inf:
+            return f"{queues} allows {longest} at most, not {asked[-1]}; give a shorter walltime"
+        return None
 
     def start_after(self, job: Job, other: str) -> None:
         self.add_directive(job, f"--dependency=afterany:{other}")
@@ -194,6 +211,13 @@ class Slurm(QueueSystem):
             re.sub(r"%([%Jj])", lambda m: job.job_id if m[1] != "%" else "%", n) for n in found
         )
         return [*map(Path, names), Path(f"slurm-{job.job_id}.out")]
+
+
+def _seconds_of(limit: str) -> float:
+    """A lone number is minutes, and one after the days is hours."""
+    days, _, rest = limit.rpartition("-")
+    rest += ":0" * (2 - rest.count(":") if days else ":" not in rest)
+    return seconds_in(f"{days}:{rest}" if days else rest, (86400, 3600, 60, 1)) or math.inf
 
 
 def _per_node(gpus: int, nodes: int) -> int:
