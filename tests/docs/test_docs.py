@@ -33,17 +33,23 @@ class Snippet(NamedTuple):
     language: str
     tags: list[str]
     text: str
+    files: dict[str, str]
 
 
 def snippets(*languages):
     found = []
     for page in PAGES:
         source = page.read_text()
+        files = {
+            tag.removeprefix("file="): text
+            for _, tag, text in FENCE.findall(source)
+            if tag.startswith("file=")
+        }
         for fence in FENCE.finditer(source):
             line = source.count("\n", 0, fence.start()) + 1
             place = f"{page.relative_to(ROOT)}:{line}"
-            if fence[1] in languages and "notest" not in fence[2].split():
-                found.append(Snippet(place, fence[1], fence[2].split(), fence[3]))
+            if fence[1] in languages and not re.search(r"\b(notest|file=)", fence[2]):
+                found.append(Snippet(place, fence[1], fence[2].split(), fence[3], files))
     assert found, languages
     return pytest.mark.parametrize("snippet", found, ids=[each.place for each in found])
 
@@ -51,7 +57,8 @@ def snippets(*languages):
 @pytest.fixture
 def environ(snippet, request, tmp_path, commands):
     """A user's shell, on the site that the snippet's tags ask for."""
-    for name, text in OWN_FILES.items():
+    for name, text in (OWN_FILES | snippet.files).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         commands.write(name, text)
     variables = {}
     for tag in snippet.tags:
@@ -87,6 +94,7 @@ def test_python(snippet, environ, commands):
 @snippets("sh")
 def test_shell(snippet, environ, commands):
     text = snippet.text.replace("dask-rig run ", "dask-rig run --host 127.0.0.1 ")
+    text = text.replace("dask-rig submit ", "dask-rig submit --set host=127.0.0.1 ")
     text = text.replace("tcp://scheduler:8786", '"$SCHEDULER"')
     script = commands.write("snippet.sh", text.replace("#!/bin/bash", "#!/bin/bash -e"))
     if "#SBATCH" in text:
@@ -97,6 +105,7 @@ def test_shell(snippet, environ, commands):
     status = process.wait(150)
     said = process.output + "".join(map(Path.read_text, commands.folder.glob("job.txt")))
     assert (status, "Traceback" in said) == (0, False), said
+    assert "dask-rig submit" not in text or "night: finished" in said, said
 
 
 @snippets("yaml")

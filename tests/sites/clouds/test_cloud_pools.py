@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 
 import dask.bag
 import pytest
@@ -15,10 +16,15 @@ CPU_TYPES = {"aws": "c7i.large", "gcp": "n2-standard-2", "azure": "Standard_D2s_
 
 
 @pytest.mark.parametrize("cloud", ["gcp"], indirect=True)
-def test_each_pool_gets_its_own_vms_when_its_work_comes(cloud, vms, tmp_path):
+def test_each_pool_gets_its_own_vms_when_its_work_comes(cloud, vms, tmp_path, monkeypatch):
     def label(rows):
-        return [(*row, os.environ["OWN"], len(here().gpus)) for row in rows]
+        import only_here
 
+        return [(*row, only_here.OWN, len(here().gpus)) for row in rows]
+
+    (project := tmp_path / "project").mkdir()
+    (project / "only_here.py").write_text("import os; OWN = os.environ['OWN']")
+    monkeypatch.syspath_prepend(project)
     vms.environ = simulated_host(tmp_path, "gpus", 1)
     gpu_type, cpu_type = cloud.gpu_types[0], CPU_TYPES[cloud.name]
     # The keyword that means every VM means only its workers in a pool.
@@ -30,6 +36,7 @@ def test_each_pool_gets_its_own_vms_when_its_work_comes(cloud, vms, tmp_path):
     shared = {cloud.type_keyword: cpu_type, "env_vars": {"OWN": "cpu"}, "max_vms": 1}
     with cloud.cluster(pools=pools, **shared) as cluster, Client(cluster) as client:
         assert cloud.asked == [(cpu_type, False)]
+        shutil.rmtree(project)  # So the VM that joins later must be sent the module.
         cluster.adapt(interval="200ms")
         rows = dask.bag.range(2, npartitions=2).map(lambda n: (n, os.environ["OWN"]))
         held = client.persist(map_batches(rows, label))

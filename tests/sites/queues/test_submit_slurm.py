@@ -5,6 +5,7 @@ import os
 import signal
 import stat
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -34,10 +35,10 @@ def kill_all_of(attempt):
 
 
 def test_a_run_waits_is_watched_is_pre_empted_and_fails(login, slurm):
-    slurm("scontrol", "update", "PartitionName=spare", "State=DOWN", "GraceTime=0")
+    slurm("scontrol", "update", "PartitionName=spare", "State=DOWN", "GraceTime=0", "MaxTime=900")
     script = ("project/script.py", "--name", "a b")
     said = login.submit("night", "--resubmit", 1, "--driver", "queue=spare", script=script)
-    assert "walltime of 24:00:00" in said
+    assert "walltime of 12:00:00" in said
     login.write("project/myproj/__init__.py", "raise SystemExit('edited')")
     assert login.rig("status", "night").startswith("night: waiting\n")
     assert "night is still waiting" in login.submit("night", status=2)
@@ -62,6 +63,7 @@ def test_a_run_waits_is_watched_is_pre_empted_and_fails(login, slurm):
     login.write("go", "0")
     assert login.wait_ended("night")["state"] == "failed"
     status = login.rig("status", "night")
+    assert "went without closing" not in status
     assert "ZeroDivisionError" in status and f"job {first['job_id']} was pre-empted" in status
     with pytest.raises(dask_rig.RunError, match=r"has ended \(failed\)"):
         dask_rig.connect("night")
@@ -93,6 +95,8 @@ def test_what_cannot_work_says_why(login, slurm, tmp_path):
     said = login.submit("a", "--set", "pools={gpu: {queue: gpuu}}", status=2)
     assert said == "Error: in the pool gpu: this site has no queue 'gpuu'; did you mean 'gpu'?\n"
     assert "would not run such a job" in login.submit("a", "--driver", "memory=9TB", status=2)
+    said = login.submit("a", "--driver", "queue=brief", "--walltime", "1-0", status=2)
+    assert "brief allows 5:00 at most, not 1-0" in said
     assert not login.runs.exists() and not slurm.jobs("all")
 
     (tmp_path / "bin").mkdir()
@@ -116,20 +120,24 @@ def test_what_cannot_work_says_why(login, slurm, tmp_path):
 
 
 def test_runs_that_were_not_submitted_are_found_too(login, slurm):
+    def logs():
+        return login.folder.glob("slurm-*.out")
+
     run = f"srun {sys.executable} -m dask_rig run --host 127.0.0.1 --nworkers 1 project/script.py"
     login.environ["HOME"] = str(login.folder)
     job = login.shell("sbatch", "--parsable", "-N", 2, "--wrap", run).strip()
+    alone = login.shell("sbatch", "--parsable", "--wrap", run.removeprefix("srun ")).strip()
     settings = {"cores": 1, "memory": "1GB", "host": "127.0.0.1", "dashboard_address": None}
     with SLURMCluster(name="mine", queue="spare", shared_temp_directory="keys", **settings) as own:
         slurm("scontrol", "update", "PartitionName=spare", "State=DOWN")
         own.scale(jobs=1)
         with dask_rig.connect("mine") as client:
             assert client.scheduler.address == own.scheduler_address
-        log = login.folder / f"slurm-{job}.out"
-        wait_until(lambda: log.exists() and "found as-submitted" in log.read_text(), 60)
+        wait_until(lambda: "".join(map(Path.read_text, logs())).count("found as-sub") == 2, 90)
+        assert "\ntls://127.0.0.1:" in login.rig("status", alone)
         assert "2 workers" in login.rig("status", job)
         assert "found as-submitted" in login.rig("logs", job)
-        login.rig("cancel", job, "mine")
+        login.rig("cancel", job, alone, "mine")
         wait_until(lambda: not login.jobs() and own.scheduler.status.name == "closed", 30)
-    assert [run["state"] for run in json.loads(login.rig("list", "--json"))] == ["cancelled"] * 2
+    assert [run["state"] for run in json.loads(login.rig("list", "--json"))] == ["cancelled"] * 3
     assert not list(login.runs.glob("*/private"))
