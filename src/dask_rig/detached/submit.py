@@ -128,7 +128,7 @@ async def _checked_cluster(settings: Settings, queue: Queue) -> dict[str, Any]:
     """With a walltime for each pool, where the queue can be asked which it would take."""
     shared = {name: value for name, value in settings.cluster.items() if name != "pools"}
     pools = settings.cluster.get("pools", {UNNAMED: {}})
-    checked = {}
+    checked: dict[str, dict[str, Any]] = {}
     for pool, own in pools.items():
         choices = _with_walltimes(settings.scheduler, shared | own)
         for keywords in choices if settings.scheduler in _CAN_BE_ASKED else choices[-1:]:
