@@ -116,7 +116,8 @@ def _too_small(
     where = "the workers that it names have" if request.among else "the cluster has"
     reason = f"{where} {counted(len(candidates.usable), _unit(request, candidates.slots))} for it"
     fix = "lower size, add workers, or raise wait"
-    return Decision(size, reason=f"{reason}, and ranks cannot share one", fix=fix)
+    reason += ", and ranks cannot share one" * bool(candidates.usable)
+    return Decision(size, reason=reason, fix=fix)
 
 
 def _why_blocked(
