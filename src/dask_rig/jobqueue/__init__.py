@@ -1,11 +1,18 @@
 """Clusters whose workers run in the jobs of a batch queue. See docs/batch-queues.md."""
 
+import signal
+
 from dask_rig.errors import missing_extra
 
 try:
+    _on_sigint = signal.getsignal(signal.SIGINT)
     from dask_jobqueue import htcondor, lsf, pbs, sge, slurm
 except ImportError as error:
     raise missing_extra(__name__, "dask-jobqueue", "jobqueue") from error
+else:
+    # Importing it makes Ctrl-C exit with status 0, as if the program had finished.
+    if _on_sigint is not None and signal.getsignal(signal.SIGINT) is not _on_sigint:
+        signal.signal(signal.SIGINT, _on_sigint)
 
 from dask_rig.jobqueue.cluster import QueueCluster
 from dask_rig.jobqueue.queues.htcondor import HTCondor
