@@ -108,6 +108,10 @@ def main(
             if dashboard or dashboard_address:
                 logger.info("the dashboard is at %s", cluster.dashboard_link)
             lifetime.follow(cluster)
+            if lifetime.presence is not None:
+                from dask_rig.detached.gang_notices import watch_users_job
+
+                watch_users_job(cluster, lifetime, lifetime.presence)
             path = os.path.abspath(script)
             if gang:
                 status = running.run_as_gang(cluster, path, arguments)

@@ -16,9 +16,8 @@ import sys
 import time
 
 from dask_rig import running
-from dask_rig.deploy.queue_warnings import watch_steps
-from dask_rig.detached import control, endings, jobs
-from dask_rig.detached.lifetime import GANGS_SECONDS, Lifetime
+from dask_rig.detached import control, endings, gang_notices, jobs
+from dask_rig.detached.lifetime import Lifetime
 from dask_rig.detached.settings import Settings
 from dask_rig.errors import LaunchError, RigError
 from dask_rig.jobqueue.cluster import QueueCluster
@@ -183,8 +182,8 @@ class Driver:
         start = cluster.background.start
         start(self._hold_successor_back())
         start(self._fail_if_no_job_works(cluster, lifetime))
-        start(watch_steps([signal.SIGTERM], lambda warning: os.kill(os.getpid(), warning)))
-        start(_let_gangs_save(lifetime, presence))
+        start(gang_notices.at_pre_emption())
+        start(gang_notices.before_walltime(lifetime, presence))
 
     async def _hold_successor_back(self) -> None:
         while self._successor is not None:
@@ -200,13 +199,3 @@ class Driver:
                     self._run.conclude("failed", f"no job{whose} could start its workers: {error}")
                     return lifetime.stop()
             await asyncio.sleep(1)
-
-
-async def _let_gangs_save(lifetime: Lifetime, presence: Presence) -> None:
-    """At the walltime the queue signals the script too, and its gangs would end with it."""
-    while (deadline := presence.attempt.deadline) is not None:
-        await asyncio.sleep(deadline - time.time() - GANGS_SECONDS)
-        seen = await asyncio.to_thread(lifetime.own_status)
-        if not (seen and seen.seconds_left and seen.seconds_left > 2 * GANGS_SECONDS):
-            return await lifetime.stop_gangs()
-        presence.update(deadline=time.time() + seen.seconds_left)  # It has been extended.

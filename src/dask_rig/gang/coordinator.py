@@ -160,6 +160,8 @@ class Coordinator(extension.Part):
                 except NotStarted:
                     pass
                 except Failure as failure:
+                    if gang.is_ending:
+                        raise
                     count_retry(gang, failure)
                     await client.write({"op": "retrying", **failure.details})
                 gang.has_watched = gang.attempt.has_watched
@@ -244,7 +246,10 @@ async def _listen(client: Comm, gang: GangState) -> None:
     """Anything else from the client, or its leaving, cancels the gang."""
     while (message := await client.read())["op"] == "measured":
         gang.sources = [CollectionInfo(*source) for source in message["sources"]]
-    gang.client_error = message.get("error")
+    gang.client_error = message["error"]
+    if message["grace"] and gang.attempt is not None and gang.attempt.has_watched:
+        gang.is_ending = True
+        await gang.attempt.interrupt("its script got SIGTERM", message["grace"])
     if gang.client_error and gang.attempt is not None:
         gang.stacks = await gang.attempt.stacks()
 

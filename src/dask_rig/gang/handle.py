@@ -31,6 +31,7 @@ from dask_rig.gang.coordinator import WAITING_FOR_DATA, Coordinator
 from dask_rig.gang.display import LabelledOutput
 from dask_rig.gang.messages import GangSpec
 from dask_rig.gang.queue import listed
+from dask_rig.gang.termination import deferring_sigterm
 
 _ENDING_SECONDS = 15.0
 # Each has a connection from the client's pool of 512, and needs another now and then.
@@ -101,6 +102,8 @@ class Gang(concurrent.futures.Future[list[Any]]):
         self._reports: list[Report] = []
         self._news = threading.Condition()
         self._cancel_wanted = asyncio.Event()
+        #: How long the ranks then have to save.
+        self._grace = 0.0
         self._loop = client.loop.asyncio_loop  # type: ignore[union-attr]
         self._task = asyncio.run_coroutine_threadsafe(self._run(spec, data, timeout), self._loop)
         self._task.add_done_callback(self._settle)
@@ -126,7 +129,12 @@ class Gang(concurrent.futures.Future[list[Any]]):
         """One result per rank. Running out of `timeout` here leaves the gang running."""
         if self.asynchronous:
             return asyncio.wait_for(asyncio.shield(asyncio.wrap_future(self._task)), timeout)
-        return super().result(timeout)
+        with deferring_sigterm(self, self._cancel_after_notice):
+            return super().result(timeout)
+
+    def _cancel_after_notice(self, seconds: float) -> None:
+        self._grace = seconds
+        self._loop.call_soon_threadsafe(self._cancel_wanted.set)
 
     def cancel(self) -> bool:
         """End every rank, even if they run. With a blocking client, wait until they are gone."""
@@ -186,8 +194,8 @@ class Gang(concurrent.futures.Future[list[Any]]):
                 error = None
                 if not cancelled.done():
                     error = f"it was still {was} after {timeout:g} s; raise timeout"
-                await _cancel(self._comm, error)
-                await asyncio.wait([following], timeout=_ENDING_SECONDS)
+                await _cancel(self._comm, error, self._grace)
+                await asyncio.wait([following], timeout=self._grace + _ENDING_SECONDS)
             if cancelled.done():
                 self.status = "cancelled"
                 raise GangCancelledError("the gang was cancelled")
@@ -264,10 +272,10 @@ def _paragraphs(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-async def _cancel(scheduler: Comm, error: str | None) -> None:
+async def _cancel(scheduler: Comm, error: str | None, grace: float = 0) -> None:
     """With an error, `status` lists the gang as failed."""
     with contextlib.suppress(OSError):
-        await scheduler.write({"op": "cancel", **({"error": error} if error else {})})
+        await scheduler.write({"op": "cancel", "error": error, "grace": grace})
 
 
 def _error_from(message: Mapping[str, Any]) -> GangError:

@@ -43,6 +43,8 @@ class GangState:
     interruptions: int = 0
     #: Whether any of them has looked for a notice.
     has_watched: bool = False
+    #: Whether its client is about to exit, so that it must not start again.
+    is_ending: bool = False
     #: Why its client gave it up, as for `timeout`. That is a failure, and no cancellation.
     client_error: str | None = None
     #: Of its ranks at that moment.

@@ -22,6 +22,7 @@ from dask_rig.gang.handle import Gang
 from dask_rig.gang.messages import GangSpec
 from dask_rig.gang.script import run_script
 from dask_rig.gang.sharding import SPLITS
+from dask_rig.gang.termination import deferring_sigterm
 from dask_rig.options import values
 from dask_rig.script import startup
 
@@ -121,7 +122,10 @@ def run(client: Client, fn: Callable[..., Any], *args: Any, **options: Any) -> A
     if client.asynchronous:
         return _await_result(gang)
     try:
-        with progress_line() as show:
+        with (
+            progress_line() as show,
+            deferring_sigterm(gang, gang._cancel_after_notice),  # noqa: SLF001
+        ):
             reports = gang._reports  # noqa: SLF001
             while not concurrent.futures.wait([gang], 0.2).done:
                 why = f" ({gang.reason})" if gang.reason else ""

@@ -34,16 +34,20 @@ async def stop_gangs(
 
 
 async def grace_left() -> float:
+    return await asyncio.to_thread(ask_for_grace)
+
+
+def ask_for_grace() -> float:
     """The seconds until Slurm ends this job, if it has pre-empted it. Otherwise 0."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return 0.0
     # Where Slurm cannot be asked, as in a container, `drain_timeout` is all that is known.
     with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
-        answer = await asyncio.to_thread(
-            subprocess.run,
+        answer = subprocess.run(
             ["squeue", "--noheader", f"--jobs={job}", "--Format=PreemptTime,EndTime"],
             env={**os.environ, "SLURM_TIME_FORMAT": "%s"},
             capture_output=True,
+            check=False,
             timeout=_SQUEUE_SECONDS,
         )
         _, ends_at = map(int, answer.stdout.split())  # The first is a word, until a pre-emption.

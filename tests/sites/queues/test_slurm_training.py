@@ -1,7 +1,9 @@
 """Real DDP training on a Slurm job that is pre-empted, or that reaches its walltime."""
 
 import os
+import sys
 import time
+from pathlib import Path
 
 import dask.array as da
 import numpy
@@ -102,3 +104,35 @@ def test_a_gang_moves_to_the_job_that_replaces_one_near_its_walltime(slurm):
         assert handle.result(SECONDS) == [1, 1]
     first, second, third, _ = handle.reports()
     assert first == second and first["steps"] and first["job"] != third["job"]
+
+
+SAVING_SCRIPT = """
+import pathlib, sys, time
+from dask_rig import gang
+from distributed import Client
+
+def train(path):
+    while not gang.current().should_stop():
+        path.with_suffix(".began").touch()
+        time.sleep(0.1)
+    time.sleep(1)
+    path.touch()
+
+gang.run(Client(), train, pathlib.Path(sys.argv[1]).resolve())
+"""
+
+
+def test_ranks_save_before_the_job_of_their_own_script_ends(slurm, tmp_path, monkeypatch):
+    monkeypatch.setenv("DASK_RIG_RUNS", str(tmp_path / "runs"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "script.py").write_text(SAVING_SCRIPT)
+    run = f"{sys.executable} -m dask_rig run --host 127.0.0.1 --nworkers 1 script.py"
+    # Slurm tells a pre-emption to every process of a step, and to none outside one.
+    slurm("sbatch", "-p", "spare", "-w", "n2", "--wrap", f"srun {run} in-step")
+    slurm("sbatch", "-p", "spare", "-w", "n2", "--wrap", f"{run} outside")
+    slurm("sbatch", "--time=1", "-w", "n1", "--wrap", f"{run} walltime")
+    wait_until(lambda: all(Path(f"{n}.began").exists() for n in ("in-step", "outside")), SECONDS)
+    wait_until(lambda: slurm("squeue", "--steps", "-o", "%j").count("dask-rig-watch") == 2, SECONDS)
+    slurm("sbatch", "-w", "n2", "--exclusive", "--wrap=true")
+    for name in ("in-step", "outside", "walltime"):
+        wait_until(Path(name).exists, SECONDS)

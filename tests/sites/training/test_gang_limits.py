@@ -3,6 +3,8 @@
 import os
 import re
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -86,6 +88,36 @@ def test_a_notice_that_finds_the_ranks_busy_elsewhere_uses_no_retry(capsys):
         os.kill(worker, signal.SIGKILL)
         assert handle.result() == [3]
     assert capsys.readouterr().err.count("did not reach their check for that notice") == 2
+
+
+def test_a_script_that_gets_sigterm_lets_its_ranks_save_first(tmp_path):
+    source = """if True:
+        import pathlib, sys, time
+        from dask_rig import gang
+        from distributed import Client
+
+        def train(folder):
+            while not gang.current().should_stop():
+                (folder / "began").touch()
+                time.sleep(0.01)
+            time.sleep(1)
+            (folder / "saved").touch()
+
+        folder = pathlib.Path(sys.argv[2])
+        try:
+            gang.run(Client(sys.argv[1]), train, folder)
+        finally:
+            (folder / "went on").touch()
+    """
+    with running(n_workers=1) as (cluster, _):
+        command = [sys.executable, "-c", source, cluster.scheduler_address, tmp_path]
+        with subprocess.Popen(command) as script:
+            try:
+                wait_until((tmp_path / "began").exists, 60)
+            finally:
+                script.terminate()
+            assert script.wait(30) == -signal.SIGTERM
+    assert (tmp_path / "saved").exists() and not (tmp_path / "went on").exists()
 
 
 def test_a_long_grace_time_is_not_spent_on_a_gang_that_never_looks():
