@@ -12,6 +12,7 @@ import time
 from dask_rig.process import trees
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_RESIDENT, _OF_FILES = 1, 2
 # Each activity rests for this many times its own duration.
 _REST_WHEN_STEADY, _REST_WHEN_CHANGED, _REST_BETWEEN_SCANS = 400, 10, 400
 _LEAST_STEADY_SECONDS, _MOST_SCAN_SECONDS = 1.0, 2.0
@@ -27,7 +28,7 @@ class TreeMemory:
         self._next_scan = 0.0
         self._measured_at = 0.0
         self._measuring_took = 0.0
-        self._measured_rss: dict[int, int] = {}
+        self._measured_signs: dict[int, int] = {}
         #: How many live processes the last poll found, besides the worker.
         self.others = 0
 
@@ -75,9 +76,9 @@ class TreeMemory:
         self._next_scan = started + min(_MOST_SCAN_SECONDS, rest)
 
     def _is_time_to_measure(self, rss: dict[int, int]) -> bool:
-        before = self._measured_rss
-        changed = rss.keys() != before.keys() or any(
-            abs(size - before[pid]) > before[pid] / 10 for pid, size in rss.items()
+        before, signs = self._measured_signs, _signs_of_sharing(rss)
+        changed = signs.keys() != before.keys() or any(
+            abs(size - before[pid]) > before[pid] / 10 for pid, size in signs.items()
         )
         if changed:
             rest = _REST_WHEN_CHANGED * self._measuring_took
@@ -92,7 +93,7 @@ class TreeMemory:
             kib = dict(re.findall(rb"^(Rss|Pss): +(\d+)", rollup, re.MULTILINE))
             self._discounts[pid] = (int(kib[b"Rss"]) - int(kib[b"Pss"])) * 1024 if kib else 0
             rss[pid] = _rss(pid)
-        self._measured_rss = rss
+        self._measured_signs = _signs_of_sharing(rss)
         self._measured_at = time.monotonic()
         self._measuring_took = time.process_time() - spent
 
@@ -102,6 +103,15 @@ def resident_under(root: int) -> int:
     return sum(map(_rss, trees.descendants(root)))
 
 
+def _signs_of_sharing(rss: dict[int, int]) -> dict[int, int]:
+    """What a process allocates while it is alone is its own, and leaves its discount as it was."""
+    return rss if len(rss) > 1 else {pid: _statm(pid, _OF_FILES) for pid in rss}
+
+
 def _rss(pid: int) -> int:
+    return _statm(pid, _RESIDENT)
+
+
+def _statm(pid: int, field: int) -> int:
     fields = trees.read(pid, "statm").split()
-    return int(fields[1]) * _PAGE if fields else 0
+    return int(fields[field]) * _PAGE if fields else 0
