@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import dask.config
 from dask.typing import Key
@@ -13,6 +13,7 @@ from dask_rig._upstream.distributed import free_key
 
 _RETURN = "rig-return-tasks"
 _SATURATION = "distributed.scheduler.worker-saturation"
+_LEAST_TASK_SECONDS, _MOST_REPORT_SECONDS = 0.00025, 0.02
 
 
 def has_default_saturation(scheduler: Scheduler) -> bool:
@@ -37,6 +38,17 @@ def send_first_queued(scheduler: Scheduler, worker: WorkerState) -> TaskState:
 def ask_to_return(scheduler: Scheduler, worker: WorkerState, keys: list[Key]) -> None:
     """Only the worker knows which have not started, so none runs twice."""
     scheduler.worker_send(worker.address, {"op": _RETURN, "keys": keys})
+
+
+def report_less_often_while_busy(worker: Worker) -> Callable[[], None]:
+    """A message costs as much as a tiny task. Returns what to call before each task."""
+    usual = worker.batched_stream.interval
+
+    def set_interval() -> None:
+        busy_for = _LEAST_TASK_SECONDS * len(worker.state.ready) / worker.state.nthreads
+        worker.batched_stream.interval = max(usual, min(busy_for, _MOST_REPORT_SECONDS))
+
+    return set_interval
 
 
 def return_tasks_on_request(worker: Worker) -> None:

@@ -46,7 +46,7 @@ class ShortTasks(Part):
         if start != "processing":
             return
         task = self.scheduler.tasks[key]
-        if finish == "memory" and (worker := self.scheduler.workers.get(details.get("worker"))):
+        if finish == "memory" and (worker := self.scheduler.workers.get(details.get("worker", ""))):
             self._measure(task, worker, details.get("startstops", ()))
         self._sent.discard(task)
 

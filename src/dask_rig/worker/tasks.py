@@ -13,6 +13,7 @@ from distributed import Worker
 from dask_rig._upstream import distributed as upstream
 from dask_rig._upstream import patches
 from dask_rig._upstream.distributed import DaskThreadPoolExecutor
+from dask_rig._upstream.queuing import report_less_often_while_busy
 from dask_rig.errors import name_the_host
 from dask_rig.process import shutdown
 from dask_rig.process.shared_page import SharedPage
@@ -44,7 +45,11 @@ class TaskGuard:
 
     def install(self, worker: Worker, *before_tasks: Callable[[], None]) -> None:
         """Those are called on the event loop."""
-        wakers = _rest_profiler_while_idle(worker), *before_tasks
+        wakers = (
+            _rest_profiler_while_idle(worker),
+            report_less_often_while_busy(worker),
+            *before_tasks,
+        )
         for name, executor in worker.executors.items():
             in_threads = isinstance(executor, ThreadPoolExecutor | DaskThreadPoolExecutor)
             if in_threads and name != "offload":
