@@ -31,7 +31,7 @@ class Meter(threading.Thread):
         with contextlib.suppress(psutil.NoSuchProcess):
             while True:
                 self.peak = max(self.peak, self.memory())
-                time.sleep(0.02)
+                time.sleep(0.05)
 
     def time(self, name, work):
         started, used = time.perf_counter(), self.cpu_seconds()

@@ -21,7 +21,7 @@ def persisted(collection):
     return collection
 
 
-def ramp(shape, chunks):
+def lazy_ramp(shape, chunks):
     """Its values follow from their places, so that each answer is known exactly."""
 
     def block(block_info):
@@ -31,7 +31,11 @@ def ramp(shape, chunks):
 
     shape = shape[0] // min(SHRINK, 4), shape[1] // SHRINK
     chunks = da.core.normalize_chunks(chunks, shape)
-    return persisted(da.map_blocks(block, chunks=chunks, meta=numpy.empty((0, 0))))
+    return da.map_blocks(block, chunks=chunks, meta=numpy.empty((0, 0)))
+
+
+def ramp(shape, chunks):
+    return persisted(lazy_ramp(shape, chunks))
 
 
 def table():
@@ -123,6 +127,13 @@ def chunks(client):
     """About 4,400 tasks, of which a quarter are roots."""
     x = da.ones((side := 875 // min(SHRINK, 5), side), chunks=25)
     return ((x + x.T) - x.mean(axis=0)).sum().compute, side**2
+
+
+def roots(client):
+    """4 GiB in root tasks of 32 MiB, which would pile up if they ran ahead of their dependents."""
+    u, longer = (lazy_ramp((rows, 8192), (512, 8192)) for rows in (32768, 32768 + 2048))
+    v = longer[: len(u)]
+    return ((u * v).mean() + (u * u).mean() + (v * v).mean()).compute, 3 * 31.5
 
 
 def main():
