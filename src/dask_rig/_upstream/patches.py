@@ -145,6 +145,7 @@ def table() -> dict[str, Patch]:
 
 _SCHEDULER, _WORKER = "distributed:Scheduler", "distributed:Worker"
 _SHUFFLE = "distributed.shuffle._core:ShuffleRun"
+_ROWS = "distributed.shuffle._shuffle:DataFrameShuffle"
 _RECHUNK = "distributed.shuffle._rechunk"
 _SHUFFLE_PLUGIN = "distributed.shuffle._scheduler_plugin:ShuffleSchedulerPlugin"
 _MONITOR = "distributed.system_monitor:SystemMonitor"
@@ -544,7 +545,7 @@ SHUFFLE_IN_MEMORY = Patch(
     "worker",
     "`DiskShardsBuffer` in `distributed.shuffle._core`",
     "A P2P shuffle's shards [start in memory](speed.md#shuffles-and-rechunks), and go to disk when "
-    "the host's spare memory is used up.",
+    "there is no more room.",
     "speed",
     (
         Uses(f"{_SHUFFLE}.__init__", "DiskShardsBuffer directory read"),
@@ -554,6 +555,24 @@ SHUFFLE_IN_MEMORY = Patch(
         Has(f"{_SHUFFLE}.deserialize"),
     ),
     "dask/distributed#7572",
+)
+SHUFFLE_ONE_SORT = Patch(
+    "worker",
+    "`DataFrameShuffleRun` in `distributed.shuffle._shuffle`, for pandas",
+    "A subclass [sorts each row once](speed.md#shuffles-and-rechunks), where Dask sorts it three "
+    "times. The messages and the order of the rows are the same.",
+    "speed",
+    (
+        Uses(f"{_ROWS}Spec.create_run_on_worker", "DataFrameShuffleRun"),
+        Uses(f"{_ROWS}Run.__init__", "column meta partitions_of drop_column"),
+        Uses(f"{_ROWS}Run._shard_partition", "split_by_worker serialize_table"),
+        Uses(f"{_ROWS}Run._receive", "_repartition_buffers _write_to_disk"),
+        Uses(f"{_ROWS}Run._repartition_buffers", "buffers_to_table split_by_partition"),
+        Uses(f"{_ROWS}Run._get_output_partition", "_read_from_disk DataUnavailable"),
+        Uses("distributed.shuffle._arrow:buffers_to_table", "deserialize_table concat_tables"),
+        Uses("distributed.shuffle._disk:DiskShardsBuffer._process", "pickle_bytelist"),
+        Has("distributed.shuffle._pickle:unpickle_bytestream"),
+    ),
 )
 RECHUNK_ON_HOST = Patch(
     "worker",
@@ -570,12 +589,14 @@ RECHUNK_ON_HOST = Patch(
 SHUFFLE_OWN_SHARDS = Patch(
     "worker",
     "`ShuffleRun.send`",
-    "Dask sends a worker's own shards to it through a socket.",
+    "Dask sends a worker's own shards to it through a socket, and holds on to a rechunk's last "
+    "ten messages after they have arrived.",
     "speed",
     (
         Has(f"{_SHUFFLE}.send", "address shards"),
         Has(f"{_SHUFFLE}.receive"),
         Uses(f"{_SHUFFLE}.__init__", "send local_address"),
+        Uses(f"{_RECHUNK}:ArrayRechunkRun._shard_partition", "defaultdict list append"),
     ),
 )
 

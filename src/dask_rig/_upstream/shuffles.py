@@ -15,6 +15,7 @@ from distributed.shuffle._disk import DiskShardsBuffer
 from distributed.shuffle._rechunk import ArrayRechunkRun, convert_chunk
 
 from dask_rig._upstream import patches
+from dask_rig.background import Background
 
 _MOST_RESTARTS = 3
 # It follows a shard that was on a GPU. Dask lets nothing but buffers and integers travel there.
@@ -25,6 +26,8 @@ class Budget(Protocol):
     def take(self, size: int) -> bool: ...
 
     def give_back(self, size: int) -> None: ...
+
+    async def wait_until_exceeded(self) -> None: ...
 
 
 class MemoryFirstBuffer(DiskShardsBuffer):
@@ -40,6 +43,8 @@ class MemoryFirstBuffer(DiskShardsBuffer):
         self._held: dict[str, list[Any]] = {}
         self._held_bytes = 0
         self._fits = True
+        self._background = Background("a shuffle")
+        self._background.start(self._spill_when_exceeded())
 
     async def process(self, id: str, shards: list[Any], size: int) -> None:
         self._fits = self._fits and self._budget.take(size)
@@ -49,10 +54,24 @@ class MemoryFirstBuffer(DiskShardsBuffer):
     async def _process(self, id: str, shards: list[Any]) -> None:
         self._held.setdefault(id, []).extend(shards)
         if not self._fits:
-            while self._held:
-                await super()._process(*self._held.popitem())
-                await asyncio.sleep(0)  # The write itself blocks the event loop.
-            self._release()
+            await self._spill()
+
+    async def _spill_when_exceeded(self) -> None:
+        await self._budget.wait_until_exceeded()
+        self._fits = False
+        try:
+            await self._spill()
+        except Exception as error:
+            self._exception = error  # As for Dask's own writes, the shuffle's next task raises it.
+
+    async def _spill(self) -> None:
+        while self._held:
+            # A task may be reading in its thread, so shards are held until their file is whole.
+            id = next(iter(self._held))
+            await super()._process(id, self._held[id])
+            del self._held[id]
+            await asyncio.sleep(0)  # The write itself blocks the event loop.
+        self._release()
 
     def read(self, id: str) -> Any:
         self.raise_on_exception()
@@ -61,6 +80,7 @@ class MemoryFirstBuffer(DiskShardsBuffer):
         return super().read(id)
 
     async def close(self) -> None:
+        self._background.cancel()
         try:
             await super().close()
         finally:
@@ -76,9 +96,13 @@ class MemoryFirstBuffer(DiskShardsBuffer):
 def keep_shards_in_memory(budget: Budget) -> None:
     def keeping_own(usual: Any) -> Any:
         async def send(self: Any, address: str, shards: Any) -> Any:
-            if address == self.local_address:
-                return await self.receive(shards)
-            return await usual(self, address, shards)
+            is_own = address == self.local_address
+            reply = await (self.receive(shards) if is_own else usual(self, address, shards))
+            if isinstance(self, ArrayRechunkRun):
+                # Each of Dask's ten senders would hold its last message until the barrier.
+                for _, arrays in shards:
+                    arrays.clear()
+            return reply
 
         return send
 

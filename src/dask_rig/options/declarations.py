@@ -257,8 +257,7 @@ class Options:
     )
     shuffle_in_memory: bool = option(
         values.boolean,
-        "Keep the shards of P2P shuffles and rechunks in host memory that no worker's limit "
-        "covers.",
+        "Keep the shards of P2P shuffles and rechunks in host memory while there is room.",
         default=True,
         per_worker=True,
     )

@@ -172,8 +172,8 @@ class _Shared(TypedDict, total=False):
     """Pass results that are on disk between workers by file. They must all see each other's
     local_directory. Default: False."""
     shuffle_in_memory: bool | None
-    """Keep the shards of P2P shuffles and rechunks in host memory that no worker's limit
-    covers. Default: True."""
+    """Keep the shards of P2P shuffles and rechunks in host memory while there is room.
+    Default: True."""
     silence_logs: Any
     """The lowest level that workers print. The cluster classes default to warnings."""
     start_timeout: float | str | timedelta | None

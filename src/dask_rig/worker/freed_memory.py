@@ -28,15 +28,20 @@ _MARGIN, _LARGEST_BLOCK = 0.1, 1 / 8
 _LITTLE, _REST = 2**20, 20
 
 
+def fraction_with_room() -> float:
+    """Of its memory limit. A worker below it is not close to any of Dask's thresholds."""
+    fractions = (
+        dask.config.get(f"distributed.worker.memory.{name}")
+        for name in ("spill", "pause", "terminate")
+    )
+    return float(min(filter(None, fractions), default=1)) - _MARGIN
+
+
 class FreedMemory:
     def __init__(self, worker: Worker, page: SharedPage) -> None:
         self._worker, self._page = worker, page
         self._limit = upstream.memory_limit_or_share(worker)
-        fractions = (
-            dask.config.get(f"distributed.worker.memory.{name}")
-            for name in ("spill", "pause", "terminate")
-        )
-        self._line = self._limit * (min(filter(None, fractions), default=1) - _MARGIN)
+        self._line = self._limit * fraction_with_room()
         self._timer = heap.TrimTimer()
         self._woken = asyncio.Event()
         self._is_keeping = False

@@ -170,7 +170,8 @@ class _WorkerRunner:
         # The launcher keeps the time, so that its workers can leave together.
         worker.lifetime = self._setup.lifetime
         metrics.count_tree_memory(worker, self._page)
-        freed = speed.prepare_worker(worker, here(), self._options, self._page)
+        follows_fault = bool(self._setup.past["last_fault"])
+        freed = speed.prepare_worker(worker, here(), self._options, self._page, follows_fault)
         metrics.add_to_heartbeats(worker, here().gpus, self._page, freed)
         self._guard.install(worker, *([freed.wake] if freed else []))
         if freed:

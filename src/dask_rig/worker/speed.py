@@ -4,29 +4,38 @@ import contextlib
 import functools
 import os
 
-import dask.config
 from distributed import Worker
 
 from dask_rig._upstream import patches
 from dask_rig._upstream.shuffles import keep_shards_in_memory, rechunk_cupy_on_the_host
+from dask_rig.import_hooks import when_imported
 from dask_rig.options import Options
 from dask_rig.planning import Slot
 from dask_rig.process import heap
 from dask_rig.process.shared_page import SharedPage
 from dask_rig.transfer import peer_memory, same_host
 from dask_rig.worker.freed_memory import MOST_THREADS, FreedMemory
-from dask_rig.worker.messages import SPARE_MEMORY_KEY
+from dask_rig.worker.shard_budget import ShardBudget
 
 
 def prepare_process(slot: Slot, options: Options, launcher_pid: int) -> None:
     """Before any thread or connection is made."""
     if _keeps_freed(slot, options):
         heap.use_one_arena()
+        when_imported("pyarrow", _give_arrow_the_heap)
     if options.same_host_transfers:
         peer_memory.let_read(launcher_pid)
         same_host.install()
     else:
         same_host.only_count()
+
+
+def _give_arrow_the_heap() -> None:
+    """Its own pool gives freed pages back within a second, and shares none with NumPy."""
+    if "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
+        import pyarrow
+
+        pyarrow.set_memory_pool(pyarrow.system_memory_pool())
 
 
 @functools.cache
@@ -42,7 +51,7 @@ def _keeps_freed(slot: Slot, options: Options) -> bool:
 
 
 def prepare_worker(
-    worker: Worker, slot: Slot, options: Options, page: SharedPage
+    worker: Worker, slot: Slot, options: Options, page: SharedPage, follows_fault: bool
 ) -> FreedMemory | None:
     freed = None
     if _keeps_freed(slot, options):
@@ -52,23 +61,13 @@ def prepare_worker(
     worker.handlers["rig_pause_keeping"] = freed.pause if freed and is_optional else lambda: None
     rechunk_cupy_on_the_host(has_gpu=bool(slot.gpus))
     if options.shuffle_in_memory:
-        keep_shards_in_memory(_ShardBudget(page, trims=freed is None))
+        trims = freed is None and _may_tune_heap()
+        keep_shards_in_memory(ShardBudget(worker, page, trims, may_borrow=not follows_fault))
+        when_imported("dask.dataframe", _sort_rows_once)
     return freed
 
 
-class _ShardBudget:
-    """Shards cannot move while a task holds the GIL, so they take no memory that it may need."""
+def _sort_rows_once() -> None:
+    from dask_rig._upstream.frame_shuffles import sort_rows_once
 
-    def __init__(self, page: SharedPage, trims: bool) -> None:
-        self._page, self._size = page, int(dask.config.get(SPARE_MEMORY_KEY, 0))
-        self._trims = trims and _may_tune_heap()
-
-    def take(self, size: int) -> bool:
-        if fits := self._page.shard_bytes + size <= self._size:
-            self._page.shard_bytes += size
-        return fits
-
-    def give_back(self, size: int) -> None:
-        if self._trims:
-            heap.trim()  # Small shards leave holes, which glibc would keep.
-        self._page.shard_bytes -= size
+    sort_rows_once()

@@ -13,9 +13,10 @@ import dask.dataframe as dd
 import numpy
 import pandas
 import psutil
+import pyarrow
 import pytest
 from distributed import get_worker
-from support.clusters import events, on, running
+from support.clusters import events, on, on_each, running
 from support.processes import wait_until
 from support.simulator import MiB
 
@@ -63,6 +64,11 @@ def test_freed_memory_is_reused_and_then_given_back(client):
 @pytest.mark.parametrize("name", ["cpu1", "cpu2"], ids=["the user's variable", "the switch"])
 def test_what_turns_it_off(client, name):
     assert on(client, name, left_by_a_temporary) < 8 * MiB
+
+
+def test_arrow_shares_the_freed_memory(client):
+    pools = on_each(client, lambda: pyarrow.default_memory_pool().backend_name)
+    assert [name for name in pools if pools[name] == "system"] == ["cpu0"]
 
 
 def test_other_allocators_and_tunables_are_left_alone():
@@ -152,7 +158,7 @@ def test_shards_take_no_memory_from_a_task_that_holds_the_gil():
         assert not events(client, "worker-restarting")
 
 
-def test_shards_get_only_the_memory_that_no_limit_covers():
+def test_spare_memory_is_what_no_limit_covers():
     def spare(limit, count):
         machine = machine_from({"version": 1, "cpus": "0-7", "memory": "100GiB"})
         slots = plan(machine, n_workers=count, memory_limit=limit)
@@ -161,6 +167,27 @@ def test_shards_get_only_the_memory_that_no_limit_covers():
     assert spare("10GiB", 2) == 4
     assert spare("20GiB", 4) == 3
     assert spare("auto", 2) == spare(0, 2) == pytest.approx(1.25)
+
+
+def test_borrowed_memory_goes_back_when_the_worker_grows_in_the_middle_of_the_reading():
+    def grow(block):
+        worker = get_worker()
+        if vars(worker).pop("is_first", False):
+            assert not written_by_shuffles(worker)
+            heap.trim()
+            room = 0.75 * worker.memory_manager.memory_limit - worker.monitor.get_process_memory()
+            workspace = b"x" * int(room)
+            wait_until(lambda: written_by_shuffles(worker))
+            del workspace
+        return block
+
+    # Nothing is spare if a worker may grow without bound.
+    config = {**BUFFERS, "distributed.worker.memory.terminate": 1e6}
+    with running(n_workers=1, memory_limit="700MiB", config=config) as (_, client):
+        client.run(lambda dask_worker: setattr(dask_worker, "is_first", True))
+        blocks = rechunked(48).map_blocks(grow, meta=numpy.ones((0, 0), int))
+        assert (numpy.arange(48 * 32) == blocks.compute().T).all()
+        assert all(client.run(written_by_shuffles).values())
 
 
 def written_by_shuffles(dask_worker):
