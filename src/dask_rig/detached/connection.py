@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import ipaddress
 import socket
 import time
@@ -62,6 +63,8 @@ def connect(name: str | int, *, wait: float | str = 0, **options: Any) -> Client
     run = folder.find(str(name))
     deadline = time.monotonic() + (values.checked("wait", values.duration, wait) or 0)
     rest = _POLL_SECONDS
+    with contextlib.suppress(ImportError, ValueError):
+        import dask_rig.jobqueue  # noqa: F401  # dask-jobqueue imports only in the main thread.
     while True:
         # In a thread, since a notebook's own has a running event loop.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:

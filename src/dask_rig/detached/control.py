@@ -93,7 +93,8 @@ async def how_it_ended(run: Run, attempt: Attempt) -> tuple[str | None, str] | N
 async def _of_submitted(run: Run, attempt: Attempt | None) -> State | Outcome:
     number = attempt.number if attempt else 0
     if attempt is not None:
-        if (ended := await how_it_ended(run, attempt)) is None:
+        is_at_work = _is_alive(attempt) and not attempt.signal  # So the queue is spared.
+        if is_at_work or (ended := await how_it_ended(run, attempt)) is None:
             return State("running")
         if not endings.goes_on(run.description, attempt, ended[0]):
             return conclude_after(run, attempt, *ended)

@@ -16,6 +16,15 @@ import dask_rig
 from dask_rig.jobqueue import SLURMCluster
 
 POOLS = {"gpu": {"gpus_per_job": 1, "queue": "gpu"}, "cpu": {"queue": "gpu", "max_jobs": 2}}
+# In a program that has yet to import dask-jobqueue, which takes Ctrl-C for itself.
+CONNECT = """
+import signal, dask_rig
+before = signal.getsignal(signal.SIGINT)
+try:
+    dask_rig.connect("night", wait=0.1)
+finally:
+    assert signal.getsignal(signal.SIGINT) is before
+"""
 
 
 @pytest.fixture
@@ -42,6 +51,8 @@ def test_a_run_waits_is_watched_is_pre_empted_and_fails(login, slurm):
     login.write("project/myproj/__init__.py", "raise SystemExit('edited')")
     assert login.rig("status", "night").startswith("night: waiting\n")
     assert "night is still waiting" in login.submit("night", status=2)
+    said = login.shell(sys.executable, "-c", CONNECT, status=1)
+    assert "night has no scheduler at present (job " in said.splitlines()[-1]
     slurm("scontrol", "update", "PartitionName=spare", "State=UP")
 
     first = login.wait_started("night")
