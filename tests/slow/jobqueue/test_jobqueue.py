@@ -105,7 +105,7 @@ def test_a_request_by_hand_is_understood_and_not_repeated(cls, directives):
         ({"worker_extra_args": ["--nthread", "2"]}, "did you mean --nthreads"),
         ({"worker_extra_args": ["--nthreads", "2"], "nthreads": 3}, "keep one"),
         ({"workers": [{"name": "a"}]}, "named after their cluster"),
-        ({"cores": None}, "specify how much cores"),
+        ({"cores": None}, "missing its cores"),
         ({"cores": 0}, "bad cores"),
         ({"memory": "lots"}, "bad memory"),
         ({"n_workers": -1}, "bad n_workers"),
