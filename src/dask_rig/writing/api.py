@@ -60,7 +60,7 @@ def write(
     sink, parts = _sink_for(collection, parquet_options)
     output = Output(_folder_at(path, storage_options), sink)
     output.check_ownership()
-    graph = WriteGraph(parts, sink.is_positional)
+    graph = WriteGraph(parts, sink)
     sink.partitions = graph.partitions
     constants = {"the coordinates": getattr(sink, "constants", None)}
     blocks = _reading_elsewhere(fingerprints_of(graph.blocks(), constants), output.folder)

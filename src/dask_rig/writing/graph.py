@@ -21,14 +21,16 @@ from dask_rig.pipeline.layer import placement_in
 from dask_rig.pipeline.placement import StepPlacement
 from dask_rig.writing.checks import checked
 from dask_rig.writing.fingerprint import Block, in_order
+from dask_rig.writing.sinks.base import Sink
 
 #: The partitions in a block. The last block also has the remainder. Stored outputs rely on it.
 BLOCK = 250
 
 
 class WriteGraph:
-    def __init__(self, parts: list[Any], is_positional: bool) -> None:
-        self.tasks, self.outputs, self.annotations = task_graph(parts)
+    def __init__(self, parts: list[Any], sink: Sink) -> None:
+        self.tasks, keys, self.annotations = task_graph(parts)
+        self.outputs, is_positional = sink.in_order(keys), sink.is_positional
         self.partitions = len(self.outputs)
         self._is_on_demand = not isinstance(self.tasks, dict)
         # Tasks that are made on demand are alike for all partitions, so two show all there is.

@@ -14,6 +14,7 @@ import helpers
 from dask_rig import map_batches
 from dask_rig.writing.fingerprint import fingerprints_of
 from dask_rig.writing.graph import WriteGraph
+from dask_rig.writing.sinks.jsonl import JsonLinesSink
 #unrelated
 args, CONFIG = argparse.Namespace(gain=1, workers=2), {"bias": 1, "queue": "a"}
 SCALE, WORDS, PATTERN = 2, {"a", "b", "c", "d"}, re.compile("a+")
@@ -69,7 +70,7 @@ with dask.config.set({"dataframe.shuffle.method": "p2p"}):
     }
 found = {}
 for name, collection in collections.items():
-    graph = WriteGraph([collection], False)
+    graph = WriteGraph([collection], JsonLinesSink())
     found[name] = next(fingerprints_of(graph.blocks(), {}))[1].parts
 print(json.dumps(found))
 '''

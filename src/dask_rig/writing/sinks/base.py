@@ -1,7 +1,7 @@
 """What the sinks share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from dask_rig.pipeline.files import RECORDS, Folder
@@ -21,6 +21,10 @@ class Sink(ABC):
         """`entries` are the names that it makes in the folder, apart from a file per part."""
         self.schema, self.entries = schema, entries
         self.partitions = 0
+
+    def in_order(self, keys: Sequence[Any]) -> Sequence[Any]:
+        """Those of its partitions, from those of one of its collections after another."""
+        return keys
 
     def create(self, folder: Folder) -> None:  # noqa: B027
         """In the client, before the first partition is written."""

@@ -4,11 +4,12 @@ Zarr stores no chunk that has only the fill value, so here the marker is the com
 """
 
 import bisect
+import collections
 import contextlib
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import dask.array as da
@@ -54,12 +55,28 @@ class _ZarrSink(Sink):
         )
         super().__init__(f"Zarr of {', '.join(listed)}", ["zarr.json", *entries])
         self._layouts = [(name, each.numblocks, each.chunksize) for name, each in arrays.items()]
-        self._starts = [0, *itertools.accumulate(each.npartitions for each in arrays.values())]
-        #: The blocks of all the arrays, in order. It stays in the client.
+        #: It stays in the client.
         self.arrays = list(arrays.values())
+        # Arrays with as many blocks take turns. They may come from one task, such as a step's,
+        # whose result would otherwise be held until the last array is written.
+        by_count = collections.defaultdict(list)
+        for at, each in enumerate(self.arrays):
+            by_count[each.npartitions].append(at)
+        self._groups = list(by_count.values())
+        self._starts = [0, *itertools.accumulate(n * len(own) for n, own in by_count.items())]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "arrays": [], "_dataset": None}
+
+    def _locate(self, number: int) -> tuple[int, int]:
+        """Which array this partition belongs to, and which of its blocks it is."""
+        group = bisect.bisect_right(self._starts, number) - 1
+        block, turn = divmod(number - self._starts[group], len(self._groups[group]))
+        return self._groups[group][turn], block
+
+    def in_order(self, keys: Sequence[Any]) -> Sequence[Any]:
+        firsts = [0, *itertools.accumulate(each.npartitions for each in self.arrays)]
+        return [keys[firsts[at] + block] for at, block in map(self._locate, range(len(keys)))]
 
     def write(self, folder: Folder, part: range, partitions: Iterable[Any]) -> int:
         blocks = zip(part, partitions, strict=True)
@@ -68,9 +85,9 @@ class _ZarrSink(Sink):
         return rows
 
     def _write_block(self, folder: Folder, number: int, partition: Any) -> int:
-        at = bisect.bisect_right(self._starts, number) - 1
+        at, own = self._locate(number)
         name, blocks, sizes = self._layouts[at]
-        position = [int(each) for each in np.unravel_index(number - self._starts[at], blocks)]
+        position = [int(each) for each in np.unravel_index(own, blocks)]
         block = as_numpy(partition)
         block = block.toarray() if hasattr(block, "toarray") else np.asanyarray(block)
         starts = [int(each * size) for each, size in zip(position, sizes, strict=True)]
