@@ -159,7 +159,10 @@ def _resources(on: Any) -> dict[str, float] | None:
 def _arguments(step: Any, args: Any, kwargs: Any) -> dict[int | str, Any]:
     name = funcname(step)
     if not callable(step):
-        raise OptionError(f"the step {name} cannot be called; give a function or a class")
+        raise OptionError(
+            f"the step is a {type(step).__name__}, which cannot be called; give the data first, "
+            "and then a function or a class"
+        )
     if not isinstance(args, tuple | list):
         raise OptionError(f"init_args is a {type(args).__name__}; give a tuple, as in (path,)")
     if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
@@ -170,9 +173,12 @@ def _arguments(step: Any, args: Any, kwargs: Any) -> dict[int | str, Any]:
                 f"init_args and init_kwargs are for a class, and the step {name} is not one; "
                 "use functools.partial"
             )
+        _check_takes_a_batch(name, step, "batch")
         return {}
     if not any("__call__" in vars(base) for base in step.__mro__):
         raise OptionError(f"instances of {name} cannot be called; give it __call__(self, batch)")
+    if inspect.isfunction(call := inspect.getattr_static(step, "__call__")):
+        _check_takes_a_batch(name, call, "self", "batch")
     try:
         inspect.signature(step).bind(*args, **kwargs)
     except TypeError as error:
@@ -182,3 +188,16 @@ def _arguments(step: Any, args: Any, kwargs: Any) -> dict[int | str, Any]:
     except ValueError:
         pass  # A compiled class may have no signature.
     return {**dict(enumerate(args)), **kwargs}
+
+
+def _check_takes_a_batch(name: str, function: Any, *arguments: str) -> None:
+    try:
+        # A decorator may supply arguments of the function that it wraps.
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError as error:
+        raise OptionError(
+            f"the step {name} cannot be called with just a batch ({error}); give it one parameter, "
+            "and pass the rest with functools.partial, or to a class with init_args"
+        ) from None
+    except ValueError:
+        pass  # A compiled function may have no signature.

@@ -52,6 +52,11 @@ def samples_of(
         found = get(graphs.annotated(own, annotations), [(name, number) for number in numbers])
         samples += [sample for each in found for sample in each]
         numbers = range(count)[numbers.stop :][: min(2 * len(numbers), _MOST_AT_ONCE)]
+    if not samples and request.max_bad_rows:
+        raise OptionError(
+            f"{request.name} gave no rows, or failed on them all, so nothing shows what it "
+            f"returns; leave max_bad_rows out to see its error, or {fix}"
+        )
     if not samples:
         raise OptionError(f"{request.name} gave no rows, so nothing shows what it returns; {fix}")
     return samples

@@ -225,6 +225,20 @@ def test_xarray_names_and_labels_a_plain_result(scene):
     np.testing.assert_allclose(result.total, masked(dataset)["total"], atol=1e-6)
 
 
+def test_a_dataset_is_written_a_tile_at_a_time(scene, tmp_path, monkeypatch):
+    """Not a variable at a time, which would hold every result of the step until the last."""
+    monkeypatch.setattr("dask_rig.writing.execution.CPU_COUNT", 1)
+    result = map_tiles(
+        scene.drop_vars(["latitude", "band"]),
+        lambda tile: {"sum": tile.sum("band").values, "blurred": blur(tile.values)},
+        depth={"y": 1, "x": 1},
+    )
+    write(result, "out", progress=False)
+    xr.testing.assert_identical(xr.open_zarr("out"), result)
+    first, last = tmp_path / "out/blurred/c/0/0/0", tmp_path / "out/sum/c/2/3"
+    assert first.stat().st_mtime_ns < last.stat().st_mtime_ns
+
+
 def test_a_bad_tile_is_filled_and_recorded():
     values = IMAGE[0].copy()
     values[12, 12], values[3, 3] = -1, -2
@@ -309,6 +323,10 @@ def never(tile):
         ({"meta": np.empty((0, 5))}, "a 0 for each of the 3 tiled axes"),
         ({"meta": da.empty((3, 11, 14))}, r"2 times smaller along axis 1.*multiples of 2"),
         ({"meta": da.empty((3, 23, 28))}, "does not follow the tiled axes"),
+        ({"meta": np.empty((3, 10, 10))}, "does not show which axes are tiled"),
+        ({"step": lambda tile, model: tile}, "with just a batch .*'model'.*functools.partial"),
+        ({"step": type("Step", (), {"__call__": lambda self: 0})}, "with just a batch"),
+        ({"array": never, "step": IMAGE}, "is a ndarray, which cannot be called; give the data"),
         ({"max_bad_rows": 1}, "give fill_value"),
         ({"meta": "uint8", "max_bad_rows": 1, "fill_value": -1}, "does not fit the result's"),
         ({"batch_size": 0}, "bad batch_size"),
@@ -328,7 +346,7 @@ def test_results_that_cannot_be_put_together(image, scene):
     fails("cannot be told from the channels", image, lambda tile: np.ones((9, 9, 9, 9)))
     fails(r"\(1, \d+, \d+\) for a tile of .* promised", image, lambda tile: tile[:1], meta=image)
     fails("give meta the dtype float32", image, blur, meta=int)
-    fails("returned None", image, lambda tile: None)
+    fails("returned a NoneType", image, lambda tile: None)
     fails("for a stack of 1 tiles", image, lambda stack: stack[0], batch_size=2)
     fails("lacks the dimension 'x'", scene, lambda tile: tile.mean("x"))
     fails("keep the dimension 'tile'", scene, lambda stack: stack.mean("tile"), batch_size=2)

@@ -29,9 +29,19 @@ def map_over(array: Array, request: StepRequest, depth: Any, boundary: Any, meta
     if meta is None:
         tile, parts, _ = step.sample(container, "'float32' if a result has its tile's shape")
         output = output_like(parts[ONLY], dict(enumerate(tile.shape)), grid)
+    elif not isinstance(meta, Array) and _is_one_result(meta, array.shape):
+        raise OptionError(
+            f"meta's shape {meta.shape} does not show which axes are tiled; give {shapes.EXAMPLE}"
+        )
     else:
         output = output_like(meta, dict(enumerate(array.shape)), grid)
     return step.arrays(container, {ONLY: output})[ONLY]
+
+
+def _is_one_result(meta: Any, whole: tuple[int, ...]) -> bool:
+    """Its lengths would be taken for those of the whole result."""
+    shape = () if isinstance(meta, type) else getattr(meta, "shape", ())
+    return bool(shape) and all(shape) and shape != whole
 
 
 def output_like(example: Any, sizes: dict[Any, int], grid: Grid) -> Output:

@@ -52,7 +52,9 @@ class Container:
         """Of one variable."""
         block = like.as_block(part)
         if not block.ndim:
-            raise RigError(f"the step returned {part!r:.80}; return an array")
+            raise RigError(f"the step returned a {type(part).__name__}; return one array")
+        if not block.size:
+            raise RigError(f"the step returned an empty array, of shape {block.shape}; {RULE}")
         if self.is_stacked and block.shape[0] != count:
             raise RigError(
                 f"the step returned shape {block.shape} for a stack of {count} tiles; with "
