@@ -10,6 +10,7 @@ import distributed
 import psutil
 import pytest
 from distributed import Client
+from support import pipelines
 from support.clusters import events, listening, on, on_each, workers
 from support.labs import uuid_on
 from support.leaks import assert_hidden, command_lines, new_secret
@@ -120,6 +121,16 @@ def test_remote_errors_name_their_host_and_leave_nothing(sshd):
         with pytest.raises(LaunchError, match=complaint):
             SSHCluster(hosts, sshd.connect_options, dashboard_address=None)
         wait_gone(sshd.processes(), 5)
+
+
+def test_a_pipeline_is_written_from_full_batches(sshd, tmp_path):
+    hosts = [host(sshd, "a", gpus=1), host(sshd, "b", nprocs=1)]
+    with (
+        SSHCluster(hosts, sshd.connect_options, dashboard_address=None) as cluster,
+        Client(cluster) as client,
+    ):
+        client.wait_for_workers(2, timeout=60)
+        pipelines.check_full_batches_are_written(tmp_path)
 
 
 def test_run_over_hosts_and_a_killed_client_leaves_nothing(sshd, commands):

@@ -8,6 +8,7 @@ import time
 import dask.bag
 import pytest
 from distributed import Client, Event
+from support import pipelines
 from support.clusters import events
 from support.processes import wait_until
 
@@ -60,6 +61,14 @@ def test_a_pipeline_gets_the_jobs_that_hold_it_up(slurm):
         wait_jobs(slurm, gpu=2, spare=1)
         result.cancel()
         wait_jobs(slurm)
+
+
+def test_a_pipeline_is_written_from_full_batches(slurm, tmp_path):
+    with running() as (cluster, _):
+        for pool in "gpu", "cpu":
+            cluster.scale(jobs=1, pool=pool)
+        cluster.wait_for_workers(2, timeout=SECONDS)
+        pipelines.check_full_batches_are_written(tmp_path)
 
 
 def test_gpu_jobs_come_for_a_gang_and_go_while_cpu_work_remains(slurm, tmp_path):
