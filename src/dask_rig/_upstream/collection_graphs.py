@@ -6,7 +6,7 @@ from typing import Any
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
-from dask_rig._upstream.graphs import Graph, as_tasks
+from dask_rig._upstream.graphs import Graph, PartitionKeys, as_tasks
 
 
 def task_graph(parts: list[Any]) -> tuple[Graph, Sequence[Any], dict[Any, Any]]:
@@ -16,12 +16,17 @@ def task_graph(parts: list[Any]) -> tuple[Graph, Sequence[Any], dict[Any, Any]]:
     its own, but for some that all of them share, and those are made only when they are looked up.
     """
     if hasattr(parts[0], "expr"):
-        from dask_rig._upstream.frames import PartitionKeys, tasks_of
+        from dask_rig._upstream.frames import tasks_of
 
         expr = parts[0].optimize().expr  # This may merge the partitions of small files.
         keys = PartitionKeys(expr._name, expr.npartitions)
         tasks = tasks_of(expr)
         return as_tasks(expr.__dask_graph__(), keys) if tasks is None else tasks, keys, {}
+    if hasattr(parts[0], "to_textfiles"):
+        from dask_rig._upstream import bags
+
+        if (tasks := bags.tasks_of(parts[0])) is not None:
+            return tasks, PartitionKeys(parts[0].name, parts[0].npartitions), {}
     listed = list(flatten([each.__dask_keys__() for each in parts]))
     merged = HighLevelGraph.merge(*(each.__dask_graph__() for each in parts))
     graph = parts[0].__dask_optimize__(merged, listed)

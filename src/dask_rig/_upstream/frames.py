@@ -2,13 +2,13 @@
 
 # mypy: disable-error-code="no-untyped-call"
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
 from dask._collections import new_collection
 from dask.dataframe.dask_expr._expr import Blockwise, Expr
 
-from dask_rig._upstream.graphs import Graph, GraphNode, TaskRef, as_tasks
+from dask_rig._upstream.graphs import Graph, GraphNode, PartitionKeys, TaskRef, as_tasks
 
 
 class Layer(Protocol):
@@ -65,17 +65,6 @@ class Unfused(Expr):
     def partition_tasks(self, number: int) -> Any:
         partition = TaskRef((self.frame._name, number))
         return self.operand("layer").partition_tasks(self._name, number, partition)
-
-
-class PartitionKeys(Sequence[Any]):
-    def __init__(self, name: str, count: int) -> None:
-        self._name, self._numbers = name, range(count)
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __getitem__(self, number: Any) -> Any:
-        return self._name, self._numbers[number]
 
 
 def tasks_of(root: Any) -> Graph | None:

@@ -1,8 +1,10 @@
 """The private names of Dask's task graphs that steps and writes rely on."""
 
-from collections.abc import Container, Iterable, Mapping
+import uuid
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
+from dask._expr import HLGExpr, LLGExpr
 from dask._task_spec import Alias as Alias
 from dask._task_spec import DataNode as DataNode
 from dask._task_spec import GraphNode as GraphNode
@@ -23,6 +25,17 @@ class UnfusedTask(Task):
     @property
     def block_fusion(self) -> bool:
         return True
+
+
+class PartitionKeys(Sequence[Any]):
+    def __init__(self, name: str, count: int) -> None:
+        self._name, self._numbers = name, range(count)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, number: Any) -> Any:
+        return self._name, self._numbers[number]
 
 
 def meta_of(collection: Any) -> Any:
@@ -58,6 +71,12 @@ def annotated(tasks: dict[Any, GraphNode], annotations: Mapping[Any, Any]) -> An
         groups.setdefault(id(own), (own, {}))[1][key] = task
     layers = {str(n): MaterializedLayer(part, own) for n, (own, part) in groups.items()}
     return HighLevelGraph(layers, {name: set() for name in layers})
+
+
+def as_expression(graph: Any) -> Any:
+    """For a client's `get`, which would otherwise hash the whole graph to give it a name."""
+    kind = HLGExpr if isinstance(graph, HighLevelGraph) else LLGExpr
+    return kind(graph, _determ_token=uuid.uuid4().hex)
 
 
 def fused_parts(task: Task) -> tuple[dict[Any, GraphNode], Any, dict[Any, Any]] | None:

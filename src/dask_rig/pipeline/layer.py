@@ -72,9 +72,13 @@ class StepLayer:
             key: Task(key, self._around[1], TaskRef(call), partition),
         }
 
+    def name_over(self, collections: list[Any], *more: Any) -> str:
+        """`more` is what else the step's inputs depend on."""
+        return f"{self.name}-{tokenize(self, collections, *more)}"
+
     def over(self, collections: list[Any], inputs: list[Any], *more: Any) -> tuple[str, Any]:
-        """Its name, and its graph with theirs. `more` is what else the inputs depend on."""
-        name = f"{self.name}-{tokenize(self, collections, *more)}"
+        """Its name, and its graph with theirs."""
+        name = self.name_over(collections, *more)
         tasks = self.shared_tasks(name, len(inputs))
         for number, partition in enumerate(inputs):
             tasks.update(self.partition_tasks(name, number, partition))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dask.bag import Bag
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_rig._upstream.graphs import Task, TaskRef
 from dask_rig.errors import RigError
@@ -15,10 +16,37 @@ from dask_rig.pipeline.request import StepRequest
 from dask_rig.rows import concat_rows
 
 
-def map_over(data: Bag, request: StepRequest, meta: Any) -> Bag:
-    inputs = [Task(None, _as_list, TaskRef((data.name, n))) for n in range(data.npartitions)]
-    name, graph = StepLayer(request, BagFormat()).over([data], inputs)
+def map_over(data: Any, request: StepRequest, meta: Any) -> Bag:
+    layer = StepLayer(request, BagFormat())
+    name = layer.name_over([data])
+    shared = layer.shared_tasks(name, data.npartitions)
+    graph = HighLevelGraph.from_collections(name, _Calls(layer, name, data), [data])
+    factory = f"factory-of-{name}"
+    graph = HighLevelGraph(
+        {factory: MaterializedLayer(shared), **graph.layers},
+        {**graph.dependencies, factory: set(), name: {factory, *graph.dependencies[name]}},
+    )
     return Bag(graph, name, data.npartitions)
+
+
+class _Calls(Mapping[Any, Any]):
+    """A task for each partition, made when it is looked up."""
+
+    def __init__(self, layer: StepLayer, name: str, data: Bag) -> None:
+        self._layer, self._name, self._source = layer, name, data.name
+        self._numbers = range(data.npartitions)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not (isinstance(key, tuple) and key[0] == self._name and key[1] in self._numbers):
+            raise KeyError(key)
+        partition = Task(None, _as_list, TaskRef((self._source, key[1])))
+        return self._layer.partition_tasks(self._name, key[1], partition)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return ((self._name, number) for number in self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
 
 
 def _as_list(partition: Iterable[Any]) -> list[Any]:
