@@ -1,6 +1,7 @@
 """A step's task: one partition or several, batch by batch."""
 
 import contextlib
+import functools
 import queue
 import time
 import traceback
@@ -12,9 +13,11 @@ from distributed import Reschedule, Worker, get_worker, secede
 
 from dask_rig._upstream import scheduling as upstream
 from dask_rig.errors import DeviceMemoryError, RigError, RigWarning
+from dask_rig.pipeline.contract import Copied
 from dask_rig.pipeline.factory import Call, Instance, StepFactory
 from dask_rig.pipeline.gpu_memory import give_back_memory, release_if_out_of_memory
 from dask_rig.pipeline.instances import InstanceCache, StepInstances, cache_for
+from dask_rig.pipeline.overlap import Overlap
 from dask_rig.pipeline.placement import REPORT, Report, StepPlacement, halving_warning
 from dask_rig.pipeline.setting_aside import IS_COSTLY, SetAside
 from dask_rig.pipeline.spans import Span
@@ -139,7 +142,10 @@ class _Task:
         self._were_killed: set[_Batch] = set()
         #: The size of the first batch that ran out of memory.
         self._too_many = 0
-        self._call_seconds = 0.0
+        self._call_seconds = self._last_call_seconds = 0.0
+        self._outputs: dict[Span, list[Any]] = {}
+        self._overlap: Overlap[dict[_Batch, Copied]] = Overlap()
+        self._last_span: Span | None = None
 
     def _spans_of(self, partitions: list[Any]) -> list[Span]:
         may_span, sizes = self._placement.spans_partitions, self._sizes
@@ -166,7 +172,9 @@ class _Task:
             _tasks.add(self)
             try:
                 self._call_for_all()
+                self._overlap.result()
             finally:
+                self._overlap.close()
                 _tasks.discard(self)
                 for call in self._calls:
                     self._instance.cancel(call)
@@ -175,7 +183,8 @@ class _Task:
         self._bad.finish()
         results: dict[int, Any] = {}
         for span in self._spans:
-            results.update(zip(span.numbers, self._format.outputs(span), strict=True))
+            outputs = self._outputs.get(span) or self._format.outputs(span)
+            results.update(zip(span.numbers, outputs, strict=True))
         seconds = time.perf_counter() - began
         if concurrency := self._placement.concurrency:
             seconds = self._call_seconds / concurrency
@@ -191,12 +200,10 @@ class _Task:
             with self._making():
                 instance.make_ready()
             if self._pending and len(self._calls) < most and ended.empty():
-                span, rows = self._pending.pop()
-                if (size := self._own.batch_size) and len(rows) > size:
-                    self._pending.append(_Batch(span, rows[size:]))
-                    rows = rows[:size]
-                batch = self._format.slice(span.rows, rows.start, rows.stop)
-                self._calls[call := Call(self._factory, batch, ended.put)] = _Batch(span, rows)
+                batch = self._next_batch()
+                self._pending.pop()
+                call = Call(self._factory, self._input_for(batch), ended.put)
+                self._calls[call] = batch
                 instance.start(call)
             if not self._pending or len(self._calls) >= most or not ended.empty():
                 try:
@@ -205,9 +212,39 @@ class _Task:
                     continue
                 self._note_end(call, self._calls.pop(call))
 
+    def _next_batch(self) -> _Batch:
+        """It stays pending."""
+        (span, rows), size = self._pending[-1], self._own.batch_size
+        if size and len(rows) > size:
+            self._pending[-1:] = _Batch(span, rows[size:]), _Batch(span, rows[:size])
+        return self._pending[-1]
+
+    def _rows_of(self, batch: _Batch) -> Any:
+        return self._format.slice(batch.span.rows, batch.rows.start, batch.rows.stop)
+
+    def _input_for(self, batch: _Batch) -> Any:
+        """On a GPU, the next batch is copied during this one's call, and the last span finished."""
+        placement = self._placement
+        is_local = not (placement.is_isolated or placement.concurrency)
+        if not (placement.needs_gpu and is_local) or placement.has_device_data or self._too_many:
+            return self._rows_of(batch)
+        ready = (self._overlap.result() or {}).get(batch)
+        before, self._last_span = self._last_span, batch.span
+        if self._pending:
+            finished = None if before is batch.span else before
+            work = functools.partial(self._meanwhile, self._next_batch(), finished)
+            self._overlap.start(work, self._last_call_seconds)
+        return ready or self._rows_of(batch)
+
+    def _meanwhile(self, upcoming: _Batch, finished: Span | None) -> dict[_Batch, Copied]:
+        if finished:
+            self._outputs[finished] = self._format.outputs(finished)
+        return {upcoming: Copied(rows := self._rows_of(upcoming), self._format.copy(rows))}
+
     def _note_end(self, call: Call, batch: _Batch) -> None:
         (span, rows), error, call.error = batch, call.error, None
         self._call_seconds += call.seconds
+        self._last_call_seconds = call.seconds
         if error is None:
             span.results[rows.start] = call.result
             self._bad.has_good_rows = True

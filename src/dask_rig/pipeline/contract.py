@@ -14,7 +14,7 @@ import inspect
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,13 @@ from dask_rig.pipeline.spans import Span
 from dask_rig.rows import concat_rows, count_rows, slice_rows, take_rows
 
 Step = Callable[[Any], Any]
+
+
+class Copied(NamedTuple):
+    """A batch whose copy for the step has been made already."""
+
+    rows: Any
+    copy: Any
 
 
 class BatchFormat(ABC):
@@ -38,7 +45,8 @@ class BatchFormat(ABC):
         return False
 
     def apply(self, step: Step, rows: Any) -> Any:
-        result = step(self.copy(rows))
+        rows, own = rows if isinstance(rows, Copied) else (rows, self.copy(rows))
+        result = step(own)
         if inspect.iscoroutine(result):
             result.close()
             raise RigError("the step returned a coroutine; define the step itself with async def")

@@ -86,6 +86,8 @@ def numpy_copy(value: Any) -> Any:
 def _copy(value: Any, copy_tensor: Callable[[Any], Any]) -> Any:
     if type(value) is list and _IMMUTABLE.issuperset(map(type, value)):
         return list(value)
+    if type(value) is list and all(type(v) is np.ndarray and not v.dtype.hasobject for v in value):
+        return [each.copy(order="K") for each in value]
     # Pickle walks any object, cycles included, many times faster than copy.deepcopy.
     file = io.BytesIO()
     writer = _Writer(file, copy_tensor)

@@ -94,7 +94,7 @@ class OnCluster(Executor):
     def submit(
         self, tasks: Tasks, annotations: Mapping[Any, Any], writes: list[Any], to_hold: list[Any]
     ) -> None:
-        graph = graphs.annotated(tasks, annotations)
+        graph = graphs.as_expression(graphs.annotated(tasks, annotations))
         # Each window ranks after the earlier ones.
         futures = self._client.get(graph, [*writes, *to_hold], sync=False, fifo_timeout=0)
         self.held.update(zip(to_hold, futures[len(writes) :], strict=True))

@@ -20,17 +20,10 @@ from dask_rig.pipeline.files import Folder
 from dask_rig.pipeline.layer import call_in
 from dask_rig.writing.fingerprint import in_order
 from dask_rig.writing.graph import WriteGraph
+from dask_rig.writing.part_values import Cost, Values
 from dask_rig.writing.sinks.base import Sink
 
 _MOST_TASKS = 32
-
-
-class Cost(NamedTuple):
-    """Of a part: its longest task, its largest, and the rows that each step was given."""
-
-    seconds: float = 0.0
-    bytes: int = 0
-    rows: Mapping[str, Sequence[int]] = {}
 
 
 class Limits(NamedTuple):
@@ -42,9 +35,8 @@ class Limits(NamedTuple):
     rows: Mapping[str, int]
 
 
-#: What one of a part's tasks hands on: its cost so far as a tuple, and values by key. Dask looks
-#: into plain containers only. None if the part has been given up.
-Results = tuple[Any, dict[Any, Any]] | None
+#: None if the part has been given up.
+Results = Values | None
 #: For each partition, its tasks in an order in which they can run.
 Work = list[dict[Any, GraphNode]]
 
@@ -145,8 +137,8 @@ def _gathered(sources: list[Results], keys: list[Any], given: list[Any]) -> tupl
     for each in sources:
         if each is None:
             raise _TooLargeError
-        cost = _larger(cost, Cost(*each[0]))
-        values.update(each[1])
+        cost = _larger(cost, each.cost)
+        values.update(each.by_key)
     return cost, values
 
 
@@ -157,7 +149,10 @@ def _larger(one: Cost, other: Cost) -> Cost:
 
 
 def _picked(results: Results, keys: set[Any]) -> Results:
-    return results and (results[0], {key: results[1][key] for key in keys})
+    if results is None:
+        return None
+    picked = {key: results.by_key[key] for key in keys}
+    return Values(results.cost, picked, sizeof(picked))
 
 
 class _Computation:
@@ -195,7 +190,7 @@ def _compute(work: Work, handed_on: set[Any], limits: Limits, *inputs: Any) -> R
         found = {k: v for each in computation.results(work, wanted) for k, v in each.items()}
     except _TooLargeError:
         return None
-    return tuple(_larger(before, computation.cost)), found
+    return Values(_larger(before, computation.cost), found, computation.cost.bytes)
 
 
 def _run_step(
@@ -221,7 +216,7 @@ def _run_step(
         return None
     results, report = run_and_report(factory, numbers, partitions)
     own = Cost(report.seconds, sizeof(results), {use: report.sizes})
-    return tuple(_larger(before, own)), dict(zip(keys, results, strict=True))
+    return Values(_larger(before, own), dict(zip(keys, results, strict=True)), own.bytes)
 
 
 def _write(

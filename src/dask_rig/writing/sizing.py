@@ -6,11 +6,16 @@ from collections.abc import Sequence
 
 from dask_rig.pipeline.placement import StepPlacement
 from dask_rig.pipeline.spans import partitions_for_full_batches
-from dask_rig.writing.merging import Cost, Limits
+from dask_rig.writing.merging import Limits
+from dask_rig.writing.part_values import Cost
 
 # A part's longest task should take this share of the run so far, within these bounds. So a short
 # job keeps all its workers busy, a long one makes few files, and a kill loses little of either.
 _SHARE_OF_RUN, _LEAST_SECONDS, _MOST_SECONDS = 0.02, 0.3, 30.0
+# But a part costs a few hundredths of a second, so the first ones grow faster, up to this.
+_EARLY_SHARE, _EARLY_SECONDS = 0.25, 1.5
+# Shorter parts would not even out the end of a run.
+_LEAST_AT_THE_END = 0.1
 _USUAL_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
 _MOST_PARTITIONS, _MOST_GROWTH = 1024, 32
 # Partitions may be far larger than earlier ones. A part is given up at this many times its plan.
@@ -44,7 +49,8 @@ class PartSizer:
         size = max(cost.bytes / count for count, cost in self._recent)
         limit = min(self._ceiling, int(_MOST_BYTES / 2 / max(size, 1)))
         # The last parts are smaller, so that the workers finish together.
-        at_most = min(int(_USUAL_BYTES / max(size, 1)), -(-left // threads))
+        fair = max(-(-left // threads), int(_LEAST_AT_THE_END / max(seconds, 1e-6)))
+        at_most = min(int(_USUAL_BYTES / max(size, 1)), fair)
         grown = _MOST_GROWTH * max(count for count, _ in self._recent)
         count = min(int(_seconds_for(elapsed) / max(seconds, 1e-6)), at_most, grown)
         for step in self._steps:
@@ -68,4 +74,5 @@ class PartSizer:
 
 
 def _seconds_for(elapsed: float) -> float:
-    return min(max(_SHARE_OF_RUN * elapsed, _LEAST_SECONDS), _MOST_SECONDS)
+    early = min(_EARLY_SHARE * elapsed, _EARLY_SECONDS)
+    return min(max(_SHARE_OF_RUN * elapsed, early, _LEAST_SECONDS), _MOST_SECONDS)

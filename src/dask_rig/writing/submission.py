@@ -14,8 +14,9 @@ from dask_rig._upstream import graphs
 from dask_rig.pipeline.bad_rows import BadRowLog
 from dask_rig.writing.execution import Executor
 from dask_rig.writing.graph import WriteGraph
-from dask_rig.writing.merging import Cost, own_tasks, tasks_of_part
+from dask_rig.writing.merging import own_tasks, tasks_of_part
 from dask_rig.writing.output import Output
+from dask_rig.writing.part_values import Cost
 from dask_rig.writing.progress import Progress
 from dask_rig.writing.sinks.base import Sink
 from dask_rig.writing.sizing import PartSizer

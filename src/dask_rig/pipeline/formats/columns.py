@@ -21,9 +21,9 @@ _ARROW_NAMES = {
 }
 
 
-def objects(items: list[Any]) -> Any:
+def objects(items: list[Any], index: Any = None) -> Any:
     """A column of just these. pandas would round integers that stand beside a None."""
-    return pd.Series(np.fromiter(items, object, len(items)), dtype=object)
+    return pd.Series(np.fromiter(items, object, len(items)), index, dtype=object, copy=False)
 
 
 def cast_column(column: Any, example: Any, keep_arrow: bool = False) -> Any:

@@ -1,5 +1,6 @@
 """Batches of a dataframe or a series, and their results, in the worker."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ _MOST_SAMPLES = 4
 class _Result(NamedTuple):
     """Of one batch."""
 
+    #: Or a list of its columns: making a frame is left until the next call has begun.
     table: Any
     has_labels: bool
     #: Whether it has a row for each of the batch's, with no sign of another order.
@@ -61,13 +63,15 @@ class _FrameBatches(BatchFormat):
         if is_on_device(batch):
             return batch
         # pandas' deep copy still shares the objects in its cells.
-        for at, (_, column) in enumerate(columns_of(batch)):
-            if types.is_object_dtype(column):
-                cells = objects(copy_of(column.tolist())).set_axis(batch.index)
+        for at, (_, column) in enumerate(columns_of(rows)):
+            if types.is_object_dtype(column.dtype):
+                cells = objects(copy_of(column.tolist()), batch.index)
                 if batch.ndim == 1:
                     batch = cells.rename(batch.name)
                 else:
                     batch.isetitem(at, cells)
+        if batch.ndim == 2:
+            _ = batch.columns.is_unique  # pandas builds its table of names now, not in the call.
         return labels.mark(batch)
 
     def describe(self, row: Any) -> tuple[Any, Any]:
@@ -130,6 +134,9 @@ class FrameFormat(_FrameBatches):
         if is_on_device(self.empty) and self._is_as_promised(result, rows):
             return _Result(result.copy(deep=True), True, True)
         result, rows = as_pandas(result), as_pandas(rows)
+        if count := self._length_if_plain(result):
+            vectors = [each.copy() for each in result.values()]
+            return _Result(vectors, not self.keeps_index, count == len(rows))
         columns, _ = results.columns_in(result, self.empty)
         count = common_length(columns)
         if not count:
@@ -149,6 +156,21 @@ class FrameFormat(_FrameBatches):
         was_reset = any(labels.is_marked(c) for _, c in columns if isinstance(c, pd.Series))
         return _Result(table, not self.keeps_index, count == len(rows), was_reset)
 
+    @functools.cached_property
+    def _promised(self) -> Columns:
+        return columns_of(as_pandas(self.empty))
+
+    def _length_if_plain(self, result: Any) -> int:
+        """Of a dict of NumPy vectors that are just as `meta` says. Those need no other check."""
+        if type(result) is not dict or self.empty.ndim != 2 or len(result) != len(self._promised):
+            return 0
+        for (name, each), (promised, like) in zip(result.items(), self._promised, strict=True):
+            is_vector = type(each) is np.ndarray and each.ndim == 1 and each.dtype.kind in "biuf"
+            if not (is_vector and name == promised and like.dtype == each.dtype):
+                return 0
+        lengths = set(map(len, result.values()))
+        return lengths.pop() if len(lengths) == 1 else 0
+
     def _is_as_promised(self, result: Any, rows: Any) -> bool:
         """Then a cuDF result need not be checked on the host."""
         if type(result) is not type(self.empty) or type(rows.index) is not type(result.index):
@@ -158,8 +180,7 @@ class FrameFormat(_FrameBatches):
 
     def _table(self, columns: Columns, count: int) -> Any:
         """With row numbers for an index."""
-        empty = as_pandas(self.empty)
-        promised = columns_of(empty)
+        empty, promised = as_pandas(self.empty), self._promised
         columns = [
             (name, each if isinstance(each, pd.Series) else objects([each] * count))
             for name, each in columns
@@ -186,8 +207,11 @@ class FrameFormat(_FrameBatches):
                 )
         if empty.ndim == 1:
             return type(empty)(cast[0].reset_index(drop=True), name=empty.name)
-        by_position = {at: column.reset_index(drop=True) for at, column in enumerate(cast)}
-        table = pd.DataFrame(by_position, pd.RangeIndex(count), copy=False)
+        return self._table_of([column.reset_index(drop=True) for column in cast])
+
+    def _table_of(self, columns: list[Any]) -> Any:
+        empty, index = as_pandas(self.empty), pd.RangeIndex(len(columns[0]))
+        table = pd.DataFrame(dict(enumerate(columns)), index, copy=False)
         table.columns = empty.columns
         return table if type(empty) is pd.DataFrame else type(empty)(table)
 
@@ -204,6 +228,7 @@ class FrameFormat(_FrameBatches):
         tables = [each.table for each in results if each.table is not None]
         if not tables:
             return self._no_rows(partition)
+        tables = [self._table_of(each) if isinstance(each, list) else each for each in tables]
         if all(map(is_on_device, tables)) and all(each.has_labels for each in results):
             return concat(tables, uniform=True)
         tables = list(map(as_pandas, tables))

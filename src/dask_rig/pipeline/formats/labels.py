@@ -100,7 +100,10 @@ def labels_for(result: Any, source: Any, is_one_to_one: bool, was_reset: bool) -
     `is_one_to_one`: each batch gave as many rows as it had. `was_reset`: the result was made from
     the batch, whose index was then dropped, so its order says nothing.
     """
-    shared = list(_shared_columns(result, source))
+    pairs = _namesakes(result, source)
+    if is_one_to_one and not was_reset and all(_is_unchanged(*pair) for pair in pairs):
+        return source.index
+    shared = list(_shared_columns(pairs))
     keys = [column for column in shared if column.is_key]
     if is_one_to_one and any(key.is_unchanged for key in keys):
         return source.index
@@ -125,14 +128,11 @@ def _shows_the_same_order(shared: list[_Column], result: Any, source: Any) -> bo
     return any(column.is_unchanged and (is_whole or column.before.any()) for column in shared)
 
 
-def _shared_columns(result: Any, source: Any) -> Iterator[_Column]:
-    """Those with an input column's name, and only that column's values."""
-    inputs = {source.index.name or "index": source.index, **_by_name(source)}
-    for name, column in _by_name(result).items():
-        if name not in inputs:
-            continue
+def _shared_columns(pairs: list[tuple[Any, Any]]) -> Iterator[_Column]:
+    """Those that have only the values of their namesakes in the input."""
+    for given, column in pairs:
         try:
-            before, values = pd.factorize(inputs[name], use_na_sentinel=False)
+            before, values = pd.factorize(given, use_na_sentinel=False)
             after = pd.Index(values).get_indexer(pd.Index(column))
         except (TypeError, ValueError, NotImplementedError):
             continue  # Lists and arrays cannot be looked up.
@@ -140,5 +140,26 @@ def _shared_columns(result: Any, source: Any) -> Iterator[_Column]:
             yield _Column(before, after)
 
 
-def _by_name(table: Any) -> dict[Any, Any]:
-    return dict(table.items()) if table.ndim == 2 else {table.name: table}
+def _namesakes(result: Any, source: Any) -> list[tuple[Any, Any]]:
+    """An input column or the input's index, and the result's column of that name."""
+    pairs, inputs = [], _positions(source)
+    for name, at in _positions(result).items():
+        if name in inputs:
+            pairs.append((_column_at(source, inputs[name]), _column_at(result, at)))
+        elif name == (source.index.name or "index"):
+            pairs.append((source.index, _column_at(result, at)))
+    return pairs
+
+
+def _is_unchanged(given: Any, column: Any) -> bool:
+    """A quick look, at numbers and text only."""
+    return bool(given.dtype == column.dtype != object and given.array.equals(column.array))
+
+
+def _positions(table: Any) -> dict[Any, int]:
+    names = table.columns.tolist() if table.ndim == 2 else [table.name]
+    return {name: at for at, name in enumerate(names)}
+
+
+def _column_at(table: Any, at: int) -> Any:
+    return table.iloc[:, at] if table.ndim == 2 else table
