@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PEER := .venv-peer
 RAY := .venv-ray
+DAFT := .venv-daft
 OLDEST := .venv-oldest
 CUDA := .venv-cuda
 TORCH := torch==2.13.0
@@ -11,6 +12,7 @@ CUPY_VERSION := 14.2.0
 
 # Optional packages that Dask loads if it finds them, so both sides of a benchmark need them.
 ALSO_IN_OURS := bokeh lz4 numba-cuda prometheus-client
+FOR_PIPELINES := pandas pillow pyarrow transformers $(TORCH)
 
 # What leans most on distributed's private names, or on its scheduling.
 ON_OLDEST := tests/quick/upstream $(addprefix tests/slow/,deploy/test_cluster.py \
@@ -22,8 +24,8 @@ FAULT_TESTS := $(addprefix tests/slow/,test_chaos.py launch/test_draining.py \
 	launch/test_restarts.py process/test_ownership.py writing/test_kills.py \
 	writing/test_on_a_cluster.py script/test_children.py)
 
-BENCHMARKS := startup spilling training training_feed programs moving pipeline resuming watching \
-	filling scaling
+BENCHMARKS := startup spilling training training_feed programs tasks tpch moving pipeline steps \
+	tiles partitions resuming watching filling scaling
 
 .PHONY: demo test test-faults test-quick test-cuda test-docs test-frameworks test-sites test-oldest \
 	test-old-torch test-benchmarks lint docs bench soak hardware-pack hardware-check \
@@ -83,8 +85,9 @@ define run_benchmarks
 	tests/gpusim/gpusim run one -- $(BIN)/python benchmarks/status.py $(1)
 endef
 
-bench: $(VENV)/.dev $(PEER)/.ready $(RAY)/.ready
-	$(call run_benchmarks,--peer-python $(PEER)/bin/python --ray-python $(RAY)/bin/python $(BENCH_FLAGS))
+bench: $(VENV)/.frameworks $(PEER)/.ready $(RAY)/.ready $(DAFT)/.ready
+	$(call run_benchmarks,--peer-python $(PEER)/bin/python --ray-python $(RAY)/bin/python \
+		--daft-python $(DAFT)/bin/python $(BENCH_FLAGS))
 
 # Only that each still runs, so without the peers, and with no figure checked.
 test-benchmarks: $(VENV)/.dev
@@ -145,7 +148,12 @@ $(CUDA)/.ready: pyproject.toml tests/gpusim-runtime/build-dynamic
 
 $(RAY)/.ready:
 	$(PYTHON) -m venv $(RAY)
-	$(RAY)/bin/pip install --quiet 'ray[data]' pandas pillow psutil pyarrow $(TORCH)
+	$(RAY)/bin/pip install --quiet 'ray[data]' $(FOR_PIPELINES)
+	touch $@
+
+$(DAFT)/.ready:
+	$(PYTHON) -m venv $(DAFT)
+	$(DAFT)/bin/pip install --quiet daft $(FOR_PIPELINES)
 	touch $@
 
 # dask-cuda pins its own version of distributed, so it gets its own environment.

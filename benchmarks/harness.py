@@ -19,6 +19,7 @@ def parse_arguments(description, **own):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--peer-python", help="an interpreter with dask-cuda; else it is left out")
     parser.add_argument("--ray-python", help="an interpreter with Ray; else it is left out")
+    parser.add_argument("--daft-python", help="an interpreter with Daft; else it is left out")
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="once and small, to check that it runs")
     parser.add_argument("--real-gpus", type=int, metavar="N", help="use this host's N GPUs")
@@ -42,7 +43,7 @@ def sized(full, tiny):
 def python_for(tool, arguments):
     """None for a peer whose interpreter was not given."""
     given = {"dask-cuda": arguments.peer_python, "Ray": arguments.ray_python}
-    python = given.get(tool, sys.executable)
+    python = {**given, "Daft": arguments.daft_python}.get(tool, sys.executable)
     return python and Path(python).absolute()
 
 
@@ -56,11 +57,12 @@ def environment(machine=None, *simulator_flags):
 
 
 def private_environment(home):
-    """For Ray, which then stays on loopback, and neither reports nor looks anything up."""
+    """For Ray and Daft, which then stay on loopback, and neither report nor look anything up."""
     # Without this file it asks the clouds' metadata services where it is, even with reports off.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     ray = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    return {**environment(), **ray, "HOME": str(home), "AWS_EC2_METADATA_DISABLED": "true"}
+    quiet = {"DO_NOT_TRACK": "1", "DAFT_ANALYTICS_ENABLED": "0", "DAFT_PROGRESS_BAR": "0"}
+    return {**environment(), **ray, **quiet, "HOME": str(home), "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 def contender(script, python, case, env):

@@ -1,106 +1,178 @@
-"""One program of pipeline.py: two CPU workers decode and write, and one more runs the step."""
+"""One program of pipeline.py.
 
+For pictures, every core decodes and writes, and one more process or thread runs the step, as it
+would on a GPU. For text, every core runs the model.
+"""
+
+import contextlib
 import functools
 import json
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
-from pipeline_work import RESULT, Step, decode, decode_to_frame
+import numpy as np
+from pipeline_work import LABELS, TIMES, Classify, Embed, decode, decode_to_frame, one_step
 
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-
-
-def with_to_parquet(*case):
-    with_dask_rig(lambda results, out: results.to_parquet(out, write_index=False), *case)
+CORES = len(os.sched_getaffinity(0))
 
 
-def with_write(*case):
+def paths_of(case):
+    """A list for each partition."""
+    files = sorted(map(str, Path(case.source).iterdir()))
+    wanted = [files[n % len(files)] for n in range(case.partitions * case.rows)]
+    return [wanted[start : start + case.rows] for start in range(0, len(wanted), case.rows)]
+
+
+def with_to_parquet(case):
+    with_dask_rig(case, lambda results: results.to_parquet(case.out, write_index=False))
+
+
+def with_write(case):
     import dask_rig
 
-    with_dask_rig(lambda results, out: dask_rig.write(results, out), *case)
+    with_dask_rig(case, lambda results: dask_rig.write(results, case.out))
 
 
-def with_dask_rig(save, paths, rows, seconds, out):
+def with_dask_rig(case, save):
     from dask_rig import LocalRigCluster, map_batches  # isort: skip
 
     import dask
     import dask.dataframe as dd
-    from distributed import Client
 
-    dask.config.set({"dataframe.convert-string": False})  # Or the images would become text.
-    parts = [paths[start : start + rows] for start in range(0, len(paths), rows)]
-    images = dd.from_map(decode_to_frame, parts, meta={"image": object, "decoded": float})
-    workers = [{"resources": {"GPU": 1}}, {}, {}]
-    settings = {"gpus": "none", "nthreads": 1, "dashboard_address": None}
-    with LocalRigCluster(workers=workers, **settings) as cluster, Client(cluster):
-        results = map_batches(images, Step, init_args=(seconds,), meta=RESULT)
-        save(results, out)
-
-
-@functools.cache
-def cached_step(seconds):
-    return Step(seconds)
-
-
-def infer(batch, seconds):
-    return cached_step(seconds)(batch)
+    workers = {"gpus": "none", "n_workers": CORES}
+    if case.is_on_gpu:
+        workers = {"n_workers": 1, "cpu_workers": CORES - 1}
+    elif not case.is_text:
+        workers = {"gpus": "none", "workers": [{"resources": {"GPU": 1}}, *[{}] * CORES]}
+    cluster = LocalRigCluster(**workers, nthreads=1, dashboard_address=None)
+    with cluster, cluster.get_client():
+        if case.is_text:
+            texts, settings = dd.read_parquet(case.source), {"batch_size": case.rows}
+            save(map_batches(texts, Embed, init_args=[case.model], on="cpu", **settings))
+        else:
+            dask.config.set({"dataframe.convert-string": False})  # Or pictures would become text.
+            meta = {"image": object, "decoded": float}
+            images = dd.from_map(decode_to_frame, paths_of(case), side=case.side, meta=meta)
+            save(map_batches(images, Classify, init_args=[case.model], meta=LABELS))
 
 
-def write(result, path):
-    import pandas as pd
+def with_loop(case):
+    """The limit: no scheduler, no data between processes, and one file from each."""
+    import multiprocessing
 
-    pd.DataFrame(result).to_parquet(path)
-
-
-def with_plain_dask(paths, rows, seconds, out):
-    """Futures, with resources, a cached model and a window of eight, all by hand."""
-    import pipeline_case as importable  # A cache in __main__ would not last from task to task.
-    from distributed import Client, Nanny, Scheduler, SpecCluster, as_completed
-
-    Path(out).mkdir()
-    workers = {
-        name: {"cls": Nanny, "options": {"nthreads": 1, "resources": {name[:3]: 1}, **LOOPBACK}}
-        for name in ("GPU0", "CPU0", "CPU1")
-    }
-    scheduler = {"cls": Scheduler, "options": {"dashboard": False, "port": 0, **LOOPBACK}}
-    with SpecCluster(workers, scheduler) as cluster, Client(cluster) as client:
-        window = as_completed(with_results=True)
-        for start in range(0, len(paths), rows):
-            if window.count() >= 8:
-                next(window)
-            on_cpu = {"resources": {"CPU": 1}, "pure": False}
-            batch = client.submit(decode, paths[start : start + rows], **on_cpu)
-            result = client.submit(importable.infer, batch, seconds, resources={"GPU": 1})
-            window.add(client.submit(write, result, f"{out}/{start}.parquet", **on_cpu))
-            del batch, result
-        list(window)
+    Path(case.out).mkdir()
+    lock = multiprocessing.Lock() if isinstance(case.model, float) else contextlib.nullcontext()
+    cores = range(1 if case.is_on_gpu else CORES)
+    loaded = multiprocessing.Barrier(len(cores))
+    arguments = [(case, core, len(cores), lock, loaded) for core in cores]
+    processes = [multiprocessing.Process(target=loop, args=each) for each in arguments]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    sys.exit(max(abs(process.exitcode) for process in processes))
 
 
-def with_ray_data(paths, rows, seconds, out):
+def loop(case, core, cores, lock, loaded):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    step, results = (Embed if case.is_text else Classify)(case.model), []
+    loaded.wait(300)
+    if case.is_text:
+        files = sorted(Path(case.source).iterdir())[core::cores]
+        batches = (pq.read_table(file).to_pydict() for file in files)
+    else:
+        decoding = functools.partial(decode, side=case.side)
+        batches = ThreadPoolExecutor(1).map(decoding, paths_of(case)[core::cores])
+    for batch in batches:
+        with lock:  # There is one GPU.
+            results.append(step(batch))
+    columns = {name: np.concatenate([each[name] for each in results]) for name in results[0]}
+    table = pa.table({name: list(c) if c.ndim > 1 else c for name, c in columns.items()})
+    pq.write_table(table, f"{case.out}/{core}.parquet")
+
+
+def with_ray_data(case):
     import ray
 
-    ray.init(num_cpus=2, num_gpus=1, include_dashboard=False, _temp_dir=f"{Path(out).parent}/r")
+    scratch = f"{Path(case.out).parent}/r"
+    ray.init(num_cpus=CORES, num_gpus=1, include_dashboard=False, _temp_dir=scratch)
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = False
-    # Its fastest setting on two cores: by default it decodes too slowly to feed the step.
+    # By default it decodes too slowly to feed the step on two cores.
     context.op_resource_reservation_enabled = False
-    parts = [{"paths": paths[start : start + rows]} for start in range(0, len(paths), rows)]
-    files = ray.data.from_items(parts, override_num_blocks=len(parts))
-    images = files.map_batches(lambda part: decode(part["paths"][0]), batch_size=None)
-    results = images.map_batches(
-        Step,
-        fn_constructor_args=(seconds,),
-        batch_size=rows,
-        compute=ray.data.ActorPoolStrategy(size=1, max_tasks_in_flight_per_actor=8),
-        num_gpus=1,
-        num_cpus=0,
-    )
-    results.write_parquet(out)
+    settings = {"fn_constructor_args": [case.model], "batch_size": case.rows, "num_cpus": 0}
+    if case.is_text:
+        pool = ray.data.ActorPoolStrategy(size=CORES)
+        results = ray.data.read_parquet(case.source).map_batches(Embed, compute=pool, **settings)
+    else:
+        parts = [{"paths": paths} for paths in paths_of(case)]
+        files = ray.data.from_items(parts, override_num_blocks=len(parts))
+        images = files.map_batches(
+            lambda part: decode(part["paths"][0], case.side), batch_size=None
+        )
+        pool = ray.data.ActorPoolStrategy(size=1, max_tasks_in_flight_per_actor=8)
+        results = images.map_batches(Classify, compute=pool, num_gpus=1, **settings)
+    results.write_parquet(case.out)
     ray.shutdown()
 
 
+def with_daft(case):
+    import daft
+    import pyarrow as pa
+    from daft import DataType
+
+    def as_struct(columns):
+        arrays = [
+            pa.FixedSizeListArray.from_arrays(c.ravel(), c[0].size) if c.ndim > 1 else c
+            for c in columns.values()
+        ]
+        return pa.StructArray.from_arrays(arrays, list(columns))
+
+    def returning(**types):
+        return {"return_dtype": DataType.struct(types), "unnest": True, "batch_size": case.rows}
+
+    knobs = json.loads(os.environ.get("KNOBS", "{}"))
+    times, shape = dict.fromkeys(TIMES, DataType.float64()), (-1, case.side, case.side, 3)
+    pixels = DataType.fixed_size_list(DataType.uint8(), 3 * case.side**2)
+    vectors = DataType.fixed_size_list(DataType.float32(), 384)
+
+    @daft.func.batch(
+        **returning(image=pixels, decoded=DataType.float64()), **knobs.get("decode", {})
+    )
+    def decoded(paths):
+        return as_struct(decode(paths.to_pylist(), case.side))
+
+    @daft.cls(**knobs.get("step", {}))
+    class Step:
+        def __init__(self):
+            self.step, self.lock = one_step(case.model, case.is_text)
+
+        @daft.method.batch(**returning(id=DataType.int64(), embedding=vectors, **times))
+        def embed(self, ids, texts):
+            return as_struct(self.step({"id": ids.to_arrow(), "text": texts.to_pylist()}))
+
+        @daft.method.batch(**returning(label=DataType.int64(), decoded=DataType.float64(), **times))
+        def classify(self, images, at):
+            images = images.to_arrow().flatten().to_numpy().reshape(shape)
+            with self.lock:
+                result = self.step({"image": images, "decoded": at.to_arrow()})
+            return as_struct(result)
+
+    if case.is_text:
+        texts = daft.read_parquet(case.source)
+        results = texts.select(Step().embed(texts["id"], texts["text"]))
+    else:
+        files = daft.from_pydict({"path": [path for part in paths_of(case) for path in part]})
+        images = files.into_batches(case.rows).select(decoded(files["path"]))
+        results = images.select(Step().classify(images["image"], images["decoded"]))
+    results.write_parquet(case.out)
+
+
 if __name__ == "__main__":
-    case = json.loads(sys.argv[1])
-    files = sorted(map(str, Path(case["images"]).iterdir()))
-    wanted = [files[n % len(files)] for n in range(case["partitions"] * case["rows"])]
-    globals()[case["program"]](wanted, case["rows"], case["seconds"], case["out"])
+    given = SimpleNamespace(**json.loads(sys.argv[1]))
+    globals()[given.program](given)

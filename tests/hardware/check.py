@@ -110,6 +110,9 @@ def check(report, is_simulated, site, peer):
     assumptions = "tests/gpu/test_assumptions.py"
     bench = [*on_gpu, "benchmarks/spilling.py", "--peer-python", *python, "--repeat=1"]
     bench += ["--only=limit", *bench_flags]
+    # The simulator runs no kernels, so there a wait stands for the model.
+    pipeline = [*on_gpu, "benchmarks/pipeline.py", "--real-gpus=1", "--repeat=1"]
+    pipeline += ["--programs", "write", "to_parquet", *(["--tiny"] if is_simulated else [])]
     capture = "tests/gpu/test_capture.py"
     others = [*pytest, "tests/gpu", "--ignore", assumptions, "--ignore", capture]
     # Each has a limit of its own, so that one which hangs leaves time for the next.
@@ -117,6 +120,7 @@ def check(report, is_simulated, site, peer):
         "The simulators' assumptions": ([*pytest, assumptions], ours, 120, table_of_tests),
         "CUDA graph capture": ([*pytest, capture], ours, 120, table_of_tests),
         "Spilling beside dask-cuda": (bench, [*ours, peer], 180, fenced),
+        "JPEG files through ResNet-50": (pipeline, ours, 120, fenced),
         "The GPU tests": (others, ours, SECONDS, table_of_tests),
     }
     sections = describe_host(run([*on_gpu, "-m", "dask_rig", "probe"], ours, 60)[1], is_simulated)

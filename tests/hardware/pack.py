@@ -1,7 +1,7 @@
 """Download the wheels that a GPU host needs for check.py: python pack.py [ITS_PYTHON_VERSION]
 
 The host is taken to have NumPy, and whichever GPU libraries are to be tested. For RMM that is
-its wheel, rmm-cu12 or rmm-cu13.
+its wheel, rmm-cu12 or rmm-cu13. The pipeline needs torch, transformers, Pillow and PyArrow.
 """
 
 import platform
