@@ -82,8 +82,9 @@ class ShortTasks(Part):
             # Dask reckons half a second for a kind of task that has not been measured yet.
             if worker.occupancy > _MOST_SECONDS * worker.nthreads:
                 continue
-            while worker in self.scheduler.running and (window := self._window_for_next()):
-                if len(worker.processing) >= worker.nthreads + int(window):
+            for _ in range(_MOST_TASKS if worker in self.scheduler.running else 0):
+                window = self._window_for_next()
+                if not window or len(worker.processing) >= worker.nthreads + int(window):
                     break
                 self._widest = max(self._widest, window) if self._sent else window
                 self._sent.add(queuing.send_first_queued(self.scheduler, worker))
