@@ -109,9 +109,10 @@ def print_table(title, figures, units, higher_is_better=()):
 
 
 SWITCHES = "keep_freed_memory", "same_host_transfers", "shuffle_in_memory"
+SIDES = sized(("LocalCluster", "dask-rig"), ("dask-rig",))
 BESIDE_LOCAL_CLUSTER = {
     "without": {"nargs": "+", "choices": SWITCHES, "default": (), "help": "also with each off"},
-    "sides": {"nargs": "+", "default": ("LocalCluster", "dask-rig"), "help": "run only these"},
+    "sides": {"nargs": "+", "default": SIDES, "help": "run only these"},
 }
 
 

@@ -124,7 +124,6 @@ def mapped(client):
 
 
 def chunks(client):
-    """About 4,400 tasks, of which a quarter are roots."""
     x = da.ones((side := 875 // min(SHRINK, 5), side), chunks=25)
     return ((x + x.T) - x.mean(axis=0)).sum().compute, side**2
 

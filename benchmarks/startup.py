@@ -1,4 +1,4 @@
-"""Start-up, restart, memory and throughput, beside dask-cuda and LocalCluster."""
+"""Start-up, restart and memory, beside dask-cuda and LocalCluster."""
 
 import functools
 import subprocess
@@ -7,7 +7,7 @@ import time
 
 from harness import contender, environment, medians, parse_arguments, print_table, python_for, sized
 
-UNITS = {"start": "s", "restart": "s", "memory": "MiB", "throughput": "tasks/s"}
+UNITS = {"start": "s", "restart": "s", "memory": "MiB"}
 NO_DASHBOARD = {"dashboard_address": None}
 
 
@@ -34,9 +34,9 @@ def main():
         case = {"tool": tool, "workers": gpus, "options": options, **case}
         return contender("startup_case.py", python_for(tool, arguments), case, gpu_env)
 
-    def on_cpus(tool, count, **case):
+    def on_cpus(tool, count):
         options = {"n_workers": count, "threads_per_worker": 1, **NO_DASHBOARD}
-        case = {"tool": tool, "workers": count, "options": options, **case}
+        case = {"tool": tool, "workers": count, "options": options}
         return contender("startup_case.py", sys.executable, case, cpu_env)
 
     def beside_peer(options, **case):
@@ -56,9 +56,9 @@ def main():
         "Many CPU workers": {
             f"{n} workers": on_cpus("dask-rig-cpu", n) for n in sized((8, 80), (2,))
         },
-        "Small tasks, 4 CPU workers": {
-            "LocalCluster": on_cpus("local", 4, throughput=True),
-            "dask-rig": on_cpus("dask-rig-cpu", 4, throughput=True),
+        "4 CPU workers": {
+            "LocalCluster": on_cpus("local", 4),
+            "dask-rig": on_cpus("dask-rig-cpu", 4),
         },
         "dask --help": {
             "without dask-rig": functools.partial(help_seconds, False),
@@ -68,7 +68,7 @@ def main():
     print(f"Medians of {arguments.repeat}. Ratios are to each first row; higher is better.")
     for title, contenders in sections.items():
         if arguments.only.lower() in title.lower():
-            print_table(title, medians(contenders, arguments.repeat), UNITS, ["throughput"])
+            print_table(title, medians(contenders, arguments.repeat), UNITS)
 
 
 if __name__ == "__main__":

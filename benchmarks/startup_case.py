@@ -18,7 +18,7 @@ else:
     from distributed import LocalCluster as Cluster
 
 import psutil  # noqa: E402
-from distributed import Client, wait  # noqa: E402
+from distributed import Client  # noqa: E402
 
 
 def result_from_all(client, expected):
@@ -33,13 +33,6 @@ def launched_pss():
     return sum(p.memory_full_info().pss for p in psutil.Process().children(recursive=True))
 
 
-def tasks_per_second(client, count=4000):
-    wait(client.map(abs, range(-200, 0)))
-    started = time.perf_counter()
-    wait(client.map(abs, range(count)))
-    return count / (time.perf_counter() - started)
-
-
 def main():
     figures = {}
     with Cluster(host="127.0.0.1", **case["options"]) as cluster, Client(cluster) as client:
@@ -47,8 +40,6 @@ def main():
         figures["start"] = time.time() - case["launched_at"]
         time.sleep(1.5)
         figures["memory"] = launched_pss() / 2**20
-        if case.get("throughput"):
-            figures["throughput"] = tasks_per_second(client)
         if case.get("restart"):
             started = time.perf_counter()
             client.restart(timeout=120)

@@ -36,12 +36,11 @@ def main():
     arguments = parse_arguments(
         __doc__, data={"help": "a folder to keep the data in between runs"}, **BESIDE_LOCAL_CLUSTER
     )
-    arguments.sides = sized(arguments.sides, ["dask-rig"])
     kept = arguments.data and contextlib.nullcontext(arguments.data)
     with kept or tempfile.TemporaryDirectory() as folder:
         if not Path(folder, "q22.parquet").exists():
             generate(Path(folder))
-        names = [f"q{number}" for number in range(1, 23)]
+        names = [f"q{number}" for number in sized(range(1, 23), (3, 6, 13))]
         compare_with_local_cluster("TPC-H", "tpch_case.py", names, arguments, folder=folder)
 
 
