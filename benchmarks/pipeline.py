@@ -22,7 +22,7 @@ CASES = {
     "A small torch model": {"partitions": 150, "rows": 64, "model": "small"},
     "A step of 5 ms": {"partitions": 800, "rows": 8, "model": 0.005},
     "A step of 50 ms": {"partitions": 150, "rows": 32, "model": 0.05},
-    "Text to MiniLM embeddings": {"partitions": 80, "rows": 32, "model": MINILM, "is_text": True},
+    "Text to MiniLM embeddings": {"partitions": 40, "rows": 32, "model": MINILM, "is_text": True},
 }
 TINY_CASES = {"A tiny case": {"partitions": 4, "rows": 4, "model": 0.001}}
 GPU_CASES = {

@@ -41,6 +41,7 @@ def with_dask_rig(case, save):
 
     import dask
     import dask.dataframe as dd
+    import pyarrow as pa
 
     workers = {"gpus": "none", "n_workers": CORES}
     if case.is_on_gpu:
@@ -50,7 +51,8 @@ def with_dask_rig(case, save):
     cluster = LocalRigCluster(**workers, nthreads=1, dashboard_address=None)
     with cluster, cluster.get_client():
         if case.is_text:
-            texts, settings = dd.read_parquet(case.source), {"batch_size": case.rows}
+            meta = {"id": "int64", "embedding": pa.list_(pa.float32()), **TIMES}
+            texts, settings = dd.read_parquet(case.source), {"batch_size": case.rows, "meta": meta}
             save(map_batches(texts, Embed, init_args=[case.model], on="cpu", **settings))
         else:
             dask.config.set({"dataframe.convert-string": False})  # Or pictures would become text.
@@ -136,18 +138,16 @@ def with_daft(case):
     def returning(**types):
         return {"return_dtype": DataType.struct(types), "unnest": True, "batch_size": case.rows}
 
-    knobs = json.loads(os.environ.get("KNOBS", "{}"))
     times, shape = dict.fromkeys(TIMES, DataType.float64()), (-1, case.side, case.side, 3)
     pixels = DataType.fixed_size_list(DataType.uint8(), 3 * case.side**2)
     vectors = DataType.fixed_size_list(DataType.float32(), 384)
 
-    @daft.func.batch(
-        **returning(image=pixels, decoded=DataType.float64()), **knobs.get("decode", {})
-    )
+    @daft.func.batch(**returning(image=pixels, decoded=DataType.float64()))
     def decoded(paths):
         return as_struct(decode(paths.to_pylist(), case.side))
 
-    @daft.cls(**knobs.get("step", {}))
+    # In threads. With processes, from `max_concurrency`, it is no faster for text, and else slower.
+    @daft.cls
     class Step:
         def __init__(self):
             self.step, self.lock = one_step(case.model, case.is_text)

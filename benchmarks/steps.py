@@ -1,9 +1,10 @@
 """How near two kinds of step come to their ideal rate: an async client, and chained GPU steps.
 
-Both run on four simulated GPUs. A rate is from the first call to the end of the last.
+The GPUs are simulated. A rate is from the first call to the end of the last.
 """
 
 import asyncio
+import functools
 import os
 import subprocess
 import sys
@@ -17,8 +18,9 @@ from harness import environment, medians, parse_arguments, print_table, sized
 
 from dask_rig import LocalRigCluster, map_batches, write
 
-LATENCY, CONCURRENCY, CALLS = 0.2, 32, sized(1600, 32)
-GPUS, COSTS, LOAD_SECONDS, PARTITIONS = 4, (0.02, 0.06), sized(0.5, 0), sized(1000, 8)
+LATENCY, CONCURRENCY, CALLS = 0.2, 32, sized(3200, 32)
+GPUS, COSTS, LOAD_SECONDS, PARTITIONS = 4, (0.1, 0.3), sized(0.5, 0), sized(300, 4)
+UNITS = {"rate": "% of ideal", "most in flight": "calls", "first on": "GPUs", "second on": "GPUs"}
 
 
 def serve():
@@ -97,38 +99,35 @@ def chain(how):
     return {"rate": rate, "first on": found.a.nunique(), "second on": found.b.nunique()}
 
 
+def async_calls(repeat):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    layouts = sized([(1, "write"), (800, "write"), (800, "compute")], [(4, "write")])
+    with subprocess.Popen([*sys.orig_argv, "serve"], **pipes) as server:
+        port = int(server.stdout.readline())
+        cases = {
+            f"{n} partitions, {how}": functools.partial(ask_server, port, n, how)
+            for n, how in layouts
+        }
+        title = f"{CALLS} async calls of {LATENCY} s, {CONCURRENCY} at once"
+        show(title, cases, repeat, gpus="none", n_workers=2)
+
+
+def chained_steps(repeat):
+    cases = {how: functools.partial(chain, how) for how in ("write", "compute")}
+    title = f"Chained steps of {COSTS[0]} and {COSTS[1]} s, on {GPUS} GPUs"
+    show(title, cases, repeat, n_workers=GPUS, cpu_workers=1)
+
+
+def show(title, cases, repeat, **workers):
+    with LocalRigCluster(**workers, dashboard_address=None) as cluster, cluster.get_client():
+        print_table(title, medians(cases, repeat, warm_up=False), UNITS, higher_is_better=["rate"])
+
+
 def main():
     arguments = parse_arguments(__doc__)
-    units = {
-        "rate": "% of ideal",
-        "most in flight": "calls",
-        "first on": "GPUs",
-        "second on": "GPUs",
-    }
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    cluster = LocalRigCluster(GPUS, cpu_workers=2, dashboard_address=None)
-    with (
-        cluster,
-        cluster.get_client(),
-        subprocess.Popen([*sys.orig_argv, "serve"], **pipes) as server,
-    ):
-        port = int(server.stdout.readline())
-        layouts = sized(
-            [(1, "write"), (20, "write"), (400, "write"), (400, "compute")], [(4, "write")]
-        )
-        sections = {
-            f"{CALLS} async calls of {LATENCY} s, {CONCURRENCY} at once": {
-                f"{n} partitions, {how}": lambda n=n, how=how: ask_server(port, n, how)
-                for n, how in layouts
-            },
-            f"Chained steps of {COSTS[0]} and {COSTS[1]} s, on {GPUS} GPUs": {
-                how: lambda how=how: chain(how) for how in ("write", "compute")
-            },
-        }
-        for title, contenders in sections.items():
-            if arguments.only.lower() in title.lower():
-                figures = medians(contenders, arguments.repeat, warm_up=False)
-                print_table(title, figures, units, higher_is_better=["rate"])
+    for section in async_calls, chained_steps:
+        if arguments.only in section.__name__:
+            section(arguments.repeat)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from dask_rig.errors import RigError, StepTimeoutError
+from dask_rig.pipeline.contract import Copied
 from dask_rig.pipeline.factory import Call, Instance, StepFactory
 
 logger = logging.getLogger("dask_rig")
@@ -39,6 +40,8 @@ class AsyncInstance(Instance):
         self._permits = 0 if ask else concurrency
         self._waiting: collections.deque[Call] = collections.deque()
         self._in_flight: dict[Call, asyncio.Task[None]] = {}
+        #: Calls that have returned, each with what gives its result.
+        self._returned: collections.deque[tuple[Call, Callable[[], Any]]] = collections.deque()
         self._asking: asyncio.Task[None] | None = None
         self._step: Any = None
         self._checked_at = time.monotonic()
@@ -61,6 +64,7 @@ class AsyncInstance(Instance):
         self._step = step
 
     def start(self, call: Call) -> None:
+        call.rows = Copied(call.rows, call.factory.format.copy(call.rows))
         self._waiting.append(call)
         self._loop.call_soon_threadsafe(self._advance)
 
@@ -92,12 +96,26 @@ class AsyncInstance(Instance):
         limit = asyncio.timeout(timeout)
         try:
             async with limit:
-                result = await call.factory.format.apply_async(self._step, call.rows)
+                finish = await call.factory.format.apply_async(self._step, call.rows)
         except Exception as error:
             if limit.expired():
                 late = StepTimeoutError(f"the call did not return within timeout={timeout:g} s")
                 late.__cause__ = error.__cause__  # It shows what the call was waiting for.
                 error = late
+            call.end(error=error)
+        else:
+            if not self._returned:
+                self._loop.call_soon(self._finish_one)
+            self._returned.append((call, finish))
+
+    def _finish_one(self) -> None:
+        """One to a turn of the loop, or the next calls would wait for a whole wave of results."""
+        call, finish = self._returned.popleft()
+        if self._returned:
+            self._loop.call_soon(self._finish_one)
+        try:
+            result = finish()
+        except Exception as error:
             call.end(error=error)
         else:
             call.end(result)

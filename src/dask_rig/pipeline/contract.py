@@ -10,6 +10,7 @@
 Only `BatchFormat` calls a step. A subclass supplies rules 4 and 5 for its kind.
 """
 
+import functools
 import inspect
 import itertools
 from abc import ABC, abstractmethod
@@ -52,11 +53,13 @@ class BatchFormat(ABC):
             raise RigError("the step returned a coroutine; define the step itself with async def")
         return self._accept(result, rows)
 
-    async def apply_async(self, step: Step, rows: Any) -> Any:
-        result = step(self.copy(rows))
+    async def apply_async(self, step: Step, batch: Copied) -> Callable[[], Any]:
+        """Returns what gives the result. That takes a while, so the next call should go first."""
+        result, rows = step(batch.copy), batch.rows
         if not inspect.isasyncgen(result):
-            return self._accept(await result, rows)
-        return self.conform(self.assemble([copy_of(part) async for part in result], rows), rows)
+            return functools.partial(self._accept, copy_of(await result), rows)
+        parts = [copy_of(part) async for part in result]
+        return lambda: self.conform(self.assemble(parts, rows), rows)
 
     def _accept(self, result: Any, rows: Any) -> Any:
         # A generator expression stands for a list, so its items are rows.

@@ -1,6 +1,7 @@
 """How many partitions go into the next part, from what the recent parts have cost."""
 
 import collections
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -58,6 +59,17 @@ class PartSizer:
                 full = partitions_for_full_batches(sizes, step.batch_size, count, at_most, limit)
                 count, at_most = full, max(at_most, full)
         return max(1, min(count, limit))
+
+    def parts_for_async_steps(self) -> int:
+        """How many it takes to keep all their calls in flight."""
+        counts = [0]
+        for step in self._steps:
+            if (most := step.concurrency) and (sizes := self._sizes_for(step)):
+                calls = sum(sizes) / step.batch_size if step.batch_size else len(sizes)
+                counts.append(math.ceil(2 * most / max(calls / len(self._recent), 1)))
+            elif most:
+                counts.append(most)
+        return max(counts)
 
     def limits(self, partitions: int, elapsed: float) -> Limits:
         seconds = max((cost.seconds / count for count, cost in self._recent), default=0)

@@ -67,7 +67,7 @@ class Submission:
     def _next_parts(self, threads: int) -> list[range]:
         graph, output, planned = self._graph, self._output, self._planned
         window = (_PARTS_PER_THREAD if self._sizer.has_measured else 1) * threads + 2
-        window += 2 * max((step.concurrency or 0 for step in graph.steps), default=0)
+        window += self._sizer.parts_for_async_steps()
         room = graph.partitions if graph.has_shuffle else window - len(self._running)
         if (start := output.planned_until) < graph.partitions and len(planned) < room:
             size = self._sizer.size(graph.partitions - start, threads, self._elapsed)

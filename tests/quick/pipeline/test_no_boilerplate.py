@@ -258,3 +258,8 @@ def test_a_partial_of_an_async_function_is_async_and_a_lambda_is_not():
 def test_bad_arguments(frame, arguments, said):
     with pytest.raises(OptionError, match=said):
         map_batches(**{"data": frame, "step": pytest.fail, **arguments})
+
+
+def test_a_tuple_of_arrays_is_not_taken_for_rows(frame):
+    with pytest.raises(RigError, match="a tuple of arrays"):
+        map_batches(frame, lambda batch: (batch.x.to_numpy(), batch.id.to_numpy()))

@@ -87,6 +87,11 @@ class FrameSampler(_FrameBatches):
     is_sample = True
 
     def conform(self, result: Any, rows: Any) -> Any:
+        if type(result) is tuple and any(getattr(each, "ndim", 0) for each in result):
+            raise RigError(
+                "the step returned a tuple of arrays, which could be its columns or its rows; "
+                "return a dict of columns, or a list of rows"
+            )
         table = results.table_of(as_pandas(result), as_pandas(rows), None)
         return None if table is None else numpy_copy(table)
 
