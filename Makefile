@@ -22,7 +22,7 @@ ON_OLDEST := tests/quick/upstream $(addprefix tests/slow/,deploy/test_cluster.py
 # These kill or freeze processes and wait for the outcome, which `make test` has no time for.
 FAULT_TESTS := $(addprefix tests/slow/,test_chaos.py launch/test_draining.py \
 	launch/test_restarts.py process/test_ownership.py writing/test_kills.py \
-	writing/test_on_a_cluster.py script/test_children.py)
+	writing/test_on_a_cluster.py script/test_children.py monitor/test_faults_in_view.py)
 
 BENCHMARKS := startup spilling training training_feed programs tasks tpch moving pipeline steps \
 	tiles partitions resuming watching filling scaling

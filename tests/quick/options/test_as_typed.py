@@ -167,7 +167,7 @@ def test_small_sizes_that_can_work_are_planned_with_a_warning():
     cards = load_machine("eight-gpus")
     for name in ("device_memory_limit", "pinned_memory_limit", "rmm_pool_size"):
         assert plan(cards, {name: 4000}).warnings == (
-            f"{name} is 4000 bytes; add a unit, as in 4000MB",
+            f"{name} is 4,000 bytes; add a unit, as in 4000MB",
         )
         assert not plan(cards, {name: "4kB"}).warnings
 

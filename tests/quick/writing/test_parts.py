@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 from dask_rig import WriteError, map_batches, write
+from dask_rig._upstream.collection_graphs import task_graph
 from dask_rig.writing import graph, sizing
 
 
@@ -117,8 +118,8 @@ def test_the_tasks_of_a_bag_are_made_only_as_the_run_reaches_them():
     numbers = db.from_sequence(range(60), 2)
     firsts = numbers.map_partitions(huge).map(abs).map_partitions(lambda own: [next(iter(own))])
     result = db.zip(map_batches(firsts, sorted), firsts.map(pow, dask.delayed(2)))
-    assert not isinstance(graph.WriteGraph([result], False).tasks, dict)
+    assert not isinstance(task_graph([result])[0], dict)
     write(result, "out")
     found = db.read_text("out/*.jsonl").map(json.loads).compute()
     assert found == [[n, n * n] for n in range(0, 60, 2)]
-    assert isinstance(graph.WriteGraph([numbers.map(max, numbers.sum())], False).tasks, dict)
+    assert isinstance(task_graph([numbers.map(max, numbers.sum())])[0], dict)
