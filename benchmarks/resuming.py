@@ -5,7 +5,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import dask
 import dask.dataframe as dd
 import pandas as pd
 from distributed import Client
@@ -13,7 +12,7 @@ from harness import medians, parse_arguments, print_table, sized
 
 from dask_rig import LocalRigCluster, map_batches, write
 
-FINISHED, MISSING = sized(20_000, 20), 10
+PARTITIONS = sized(20_000, 20)
 
 
 def double(batch):
@@ -28,11 +27,13 @@ def run(folder):
     return report, {"read_parquet": built - began, "write": time.perf_counter() - built}
 
 
-def resume(folder, missing):
-    for part in sorted((folder / "out").glob("part-*"))[:missing]:
+def resume(folder, parts_missing):
+    missing = 0
+    for part in sorted((folder / "out").glob("part-*"), reverse=True)[:parts_missing]:
+        missing += len(pd.read_parquet(part))  # A partition has one row.
         part.unlink()
     report, figures = run(folder)
-    assert report.resumed + missing == report.partitions == report.rows == FINISHED + MISSING
+    assert report.resumed + missing == report.partitions == report.rows == PARTITIONS
     return figures
 
 
@@ -40,19 +41,14 @@ def main(folder):
     arguments = parse_arguments(__doc__)
     (folder / "in").mkdir()
     pd.DataFrame({"x": [1]}).to_parquet(first := folder / "in" / "0.parquet")
-    for number in range(1, FINISHED + MISSING):
+    for number in range(1, PARTITIONS):
         os.link(first, folder / "in" / f"{number}.parquet")
-    with dask.config.set(scheduler="sync"):
-        run(folder)
     settings = {"gpus": "none", "host": "127.0.0.1", "dashboard_address": None}
     with LocalRigCluster(2, **settings) as cluster, Client(cluster):
-        contenders = {f"{n} missing": lambda n=n: resume(folder, n) for n in (0, MISSING)}
+        run(folder)
+        contenders = {f"{n} parts missing": lambda n=n: resume(folder, n) for n in (0, 2)}
         figures = medians(contenders, arguments.repeat, warm_up=False)
-    print_table(
-        f"Resuming {FINISHED + MISSING:,} partitions",
-        figures,
-        dict.fromkeys(["read_parquet", "write"], "s"),
-    )
+    print_table(f"Resuming {PARTITIONS:,} partitions", figures, {"read_parquet": "s", "write": "s"})
 
 
 if __name__ == "__main__":
