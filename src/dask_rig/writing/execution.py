@@ -52,6 +52,10 @@ class Executor(ABC):
         for key in keys:
             self.held.pop(key, None)
 
+    def idle_while_loading(self) -> dict[str, int]:
+        """The threads of each worker that runs no step, if a model is being loaded."""
+        return {}
+
     def show(self, progress: dict[str, Any]) -> None:  # noqa: B027
         pass
 
@@ -118,6 +122,9 @@ class OnCluster(Executor):
     def totals(self, uses: list[str], with_records: bool = False) -> list[Totals]:
         found = ask(self._client, "rig_step_totals", uses=uses, with_records=with_records)
         return [Totals(*each) for each in found]
+
+    def idle_while_loading(self) -> dict[str, int]:
+        return dict(ask(self._client, "rig_idle_while_loading", uses=list(self._about["expected"])))
 
     def show(self, progress: dict[str, Any]) -> None:
         self.threads = max(1, ask(self._client, "rig_show_write", **self._about, progress=progress))

@@ -59,6 +59,36 @@ def own_tasks(graph: WriteGraph, number: int) -> dict[Any, GraphNode]:
     return ordered
 
 
+def _steps_and_levels(tasks: dict[Any, GraphNode]) -> tuple[dict[Any, str], dict[Any, int]]:
+    """The use of each that is a step, and how many steps come before each."""
+    uses = {key: call[0] for key, task in tasks.items() if (call := call_in(task))}
+    levels: dict[Any, int] = {}
+    for key, task in tasks.items():
+        earlier = (levels[each] + (each in uses) for each in task.dependencies if each in tasks)
+        levels[key] = max(earlier, default=0)
+    return uses, levels
+
+
+def task_before_steps(graph: WriteGraph, group: range, token: str, limits: Limits) -> Task | None:
+    """It does the work that comes before these partitions' steps, if each has some."""
+    work, handed_on, outside = [], set[Any](), set[Any]()
+    for number in group:
+        uses, levels = _steps_and_levels(tasks := own_tasks(graph, number))
+        work.append(own := {k: t for k, t in tasks.items() if not levels[k] and k not in uses})
+        if not (uses and own):
+            return None
+        for key, task in tasks.items():
+            if key in own:
+                outside |= task.dependencies - own.keys()
+            else:
+                handed_on |= task.dependencies & own.keys()
+    if not work:
+        return None
+    key = f"{key_split(next(iter(work[0])))}-{token}9999", group.stop, group.start
+    given = List(*map(TaskRef, outside))
+    return Task(key, _compute_early, work, handed_on, limits, [], list(outside), given)
+
+
 class _Node:
     """One task of a part. `use` is its step's, if it is a step."""
 
@@ -79,19 +109,32 @@ class _Node:
 
 
 def tasks_of_part(
-    graph: WriteGraph, part: range, token: str, limits: Limits, sink: Sink, folder: Folder
+    graph: WriteGraph,
+    part: range,
+    token: str,
+    limits: Limits,
+    sink: Sink,
+    folder: Folder,
+    read_ahead: Mapping[int, Any],
 ) -> tuple[dict[Any, GraphNode], Any]:
-    """With the key of the last, which gives the rows written and the `Cost`, or None."""
+    """With the key of the last, which gives the rows written and the `Cost`, or None.
+
+    `read_ahead` has the key of a `task_before_steps` for each partition that has one.
+    """
     nodes: dict[tuple[str | None, int], _Node] = {}
+    shares = {
+        group: _Node((f"share-{token}", group[-1], part.stop, part.start), None, 0)
+        for group in filter(None, map(read_ahead.get, part))
+    }
     last = _Node((f"write-{token}", part.stop, part.start), None, len(part))
     for position, number in enumerate(part):
-        tasks, levels, homes = own_tasks(graph, number), dict[Any, int](), dict[Any, _Node]()
-        uses = {key: call[0] for key, task in tasks.items() if (call := call_in(task))}
-        for key, task in tasks.items():
-            earlier = (levels[each] + (each in uses) for each in task.dependencies if each in tasks)
-            levels[key] = max(earlier, default=0)
+        tasks, homes = own_tasks(graph, number), dict[Any, _Node]()
+        uses, levels = _steps_and_levels(tasks)
         for key, task in tasks.items():
             kind, is_last = (uses.get(key), levels[key]), levels[key] == max(levels.values())
+            if kind == (None, 0) and number in read_ahead:
+                homes[key] = shares[read_ahead[number]]
+                continue
             if is_last and not any(levels[each] == levels[key] for each in uses):
                 homes[key] = last
             elif (home := nodes.get(kind)) is not None:
@@ -104,7 +147,10 @@ def tasks_of_part(
                 homes[key].take(each, homes.get(each))
         last.take(graph.outputs[number], homes.get(graph.outputs[number]))
 
-    merged: dict[Any, GraphNode] = {}
+    merged: dict[Any, GraphNode] = {
+        node.key: Task(node.key, _picked, TaskRef(group), node.handed_on, Cost())
+        for group, node in shares.items()
+    }
     for node in *nodes.values(), last:
         sources = []
         for source, keys in node.taken.items():
@@ -137,22 +183,16 @@ def _gathered(sources: list[Results], keys: list[Any], given: list[Any]) -> tupl
     for each in sources:
         if each is None:
             raise _TooLargeError
-        cost = _larger(cost, each.cost)
+        cost = cost.at_least(each.cost)
         values.update(each.by_key)
     return cost, values
 
 
-def _larger(one: Cost, other: Cost) -> Cost:
-    return Cost(
-        max(one.seconds, other.seconds), max(one.bytes, other.bytes), {**one.rows, **other.rows}
-    )
-
-
-def _picked(results: Results, keys: set[Any]) -> Results:
+def _picked(results: Results, keys: set[Any], cost: Cost | None = None) -> Results:
     if results is None:
         return None
     picked = {key: results.by_key[key] for key in keys}
-    return Values(results.cost, picked, sizeof(picked))
+    return Values(cost or results.cost, picked, sizeof(picked))
 
 
 class _Computation:
@@ -190,7 +230,14 @@ def _compute(work: Work, handed_on: set[Any], limits: Limits, *inputs: Any) -> R
         found = {k: v for each in computation.results(work, wanted) for k, v in each.items()}
     except _TooLargeError:
         return None
-    return Values(_larger(before, computation.cost), found, computation.cost.bytes)
+    return Values(before.at_least(computation.cost), found, computation.cost.bytes)
+
+
+def _compute_early(*arguments: Any) -> Results:
+    try:
+        return _compute(*arguments)
+    except Exception:  # It is raised in its turn, so that the partitions before it are written.
+        return None
 
 
 def _run_step(
@@ -216,7 +263,7 @@ def _run_step(
         return None
     results, report = run_and_report(factory, numbers, partitions)
     own = Cost(report.seconds, sizeof(results), {use: report.sizes})
-    return Values(_larger(before, own), dict(zip(keys, results, strict=True)), own.bytes)
+    return Values(before.at_least(own), dict(zip(keys, results, strict=True)), own.bytes)
 
 
 def _write(
@@ -235,4 +282,4 @@ def _write(
         rows = sink.write(folder, part, (each.popitem()[1] for each in found))
     except _TooLargeError:
         return None
-    return rows, tuple(_larger(before, computation.cost))
+    return rows, tuple(before.at_least(computation.cost))

@@ -142,11 +142,15 @@ class Output:
 
     def plan(self, partitions: range, size: int) -> list[range]:
         """Fix their parts' bounds: a killed run may still commit one, and none may overlap."""
-        while self._saved_until < partitions.stop:
-            self._save_fingerprint(*next(self._blocks), is_there=False)
+        self.save_fingerprints(partitions.stop)
         self.folder.write(f"{BOUNDS}/{partitions.start}-{partitions.stop}-{size}", b"")
         self.planned_until = max(self.planned_until, partitions.stop)
         return [partitions[at : at + size] for at in range(0, len(partitions), size)]
+
+    def save_fingerprints(self, until: int) -> None:
+        """Before those partitions' inputs are read, so that a later change to one is noticed."""
+        while self._saved_until < until:
+            self._save_fingerprint(*next(self._blocks), is_there=False)
 
     def _save_fingerprint(self, stop: int, fingerprint: Fingerprint, is_there: bool) -> None:
         if not is_there:

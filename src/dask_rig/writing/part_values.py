@@ -19,6 +19,10 @@ class Cost(NamedTuple):
     bytes: int = 0
     rows: Mapping[str, Sequence[int]] = {}
 
+    def at_least(self, other: "Cost") -> "Cost":
+        rows = {**self.rows, **other.rows}
+        return Cost(max(self.seconds, other.seconds), max(self.bytes, other.bytes), rows)
+
 
 @dataclass
 class Values:

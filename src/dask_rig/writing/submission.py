@@ -18,10 +18,11 @@ from dask_rig.writing.merging import own_tasks, tasks_of_part
 from dask_rig.writing.output import Output
 from dask_rig.writing.part_values import Cost
 from dask_rig.writing.progress import Progress
+from dask_rig.writing.read_ahead import ReadAhead
 from dask_rig.writing.sinks.base import Sink
 from dask_rig.writing.sizing import PartSizer
 
-_TICK_SECONDS = 0.5
+_TICK_SECONDS, _FIRST_WAIT_SECONDS = 0.5, 0.2
 # For each thread: one being computed, one waiting for a step or in it, and one being written.
 _PARTS_PER_THREAD = 3
 
@@ -39,6 +40,7 @@ class Submission:
         self._graph, self._sink, self._output = graph, sink, output
         self._logs, self._progress = logs, progress
         self._sizer, self._token = PartSizer(graph.steps), uuid.uuid4().hex[:28]
+        self._read_ahead = ReadAhead(graph, output, self._token)
         self._began = self._ticked_at = time.monotonic()
         #: The parts whose bounds are fixed, and that have yet to be submitted.
         self._planned = collections.deque(output.unfinished)
@@ -53,6 +55,7 @@ class Submission:
         def note(key: Any, result: Any) -> None:
             if key in self._running:
                 self._note_end(self._running.pop(key), result, executor)
+            self._read_ahead.note_end(key, result)
             if time.monotonic() - self._ticked_at > _TICK_SECONDS:
                 tick()
                 self._ticked_at = time.monotonic()
@@ -62,7 +65,11 @@ class Submission:
                 self._submit(parts, executor)
             if not self._running:
                 return
-            executor.wait(note, _TICK_SECONDS)
+            is_starting = not (self._sizer.has_measured or self._planned)
+            executor.wait(note, _FIRST_WAIT_SECONDS if is_starting else _TICK_SECONDS)
+            if is_starting and not self._sizer.has_measured:
+                for last, key in self._read_ahead.submit(executor).items():
+                    self._held[last].append(key)
 
     def _next_parts(self, threads: int) -> list[range]:
         graph, output, planned = self._graph, self._output, self._planned
@@ -89,7 +96,9 @@ class Submission:
         tasks, writes = {}, []
         for part in parts:
             limits = self._sizer.limits(len(part), self._elapsed)
-            own, key = tasks_of_part(graph, part, self._token, limits, self._sink, folder)
+            own, key = tasks_of_part(
+                graph, part, self._token, limits, self._sink, folder, self._read_ahead.groups
+            )
             tasks.update(own)
             writes.append(key)
             self._running[key] = part
@@ -105,10 +114,11 @@ class Submission:
     def _note_end(self, part: range, result: Any, executor: Executor) -> None:
         if result is None:
             self._sizer.note_given_up(len(part))
+            self._read_ahead.give_up()
             self._planned.extendleft(reversed(self._output.plan(part, 1)))
             return
         rows, cost = result
-        self._sizer.add(len(part), Cost(*cost))
+        self._sizer.add(len(part), Cost(*cost).at_least(self._read_ahead.cost_of(part)))
         self._progress.add(len(part), rows)
         for number in part:
             executor.release(self._held.pop(number, ()))

@@ -50,6 +50,10 @@ class Loading:
         self.drop_samples([each for each, (_, until) in self._sampled.items() if until < now])
         return set(self._sampled)
 
+    def is_loading(self, stage: Stage) -> bool:
+        tasks = map(self._scheduler.tasks.get, self._loads.get(stage, ()))
+        return any(task and task.state == "processing" for task in tasks)
+
     def advance(self, stages: Collection[Stage]) -> None:
         for stage in [each for each in self._loads if each not in stages]:
             self._scheduler.client_releases_keys(self._loads.pop(stage), _NOBODY)

@@ -62,6 +62,7 @@ class Steps(extension.Part):
             "rig_step_totals": self._totals,
             "rig_permits": self._grant,
             "rig_show_write": self._show_write,
+            "rig_idle_while_loading": self._idle_while_loading,
             "rig_end_write": self._end_write,
         }
 
@@ -279,6 +280,13 @@ class Steps(extension.Part):
         self._runs.note_write(id, client, name, expected, progress)
         self._publish()
         return sum(worker.nthreads for worker in staying(self.scheduler))
+
+    def _idle_while_loading(self, uses: list[str]) -> dict[str, int]:
+        stages = self._backpressure.stages
+        if not any(s.placement.use in uses and self._loading.is_loading(s) for s in stages):
+            return {}
+        idle = set(staying(self.scheduler)).difference(*(each.slots_by_worker for each in stages))
+        return {w.address: w.nthreads for w in idle if w.address in self._pools.cpus}
 
     def _end_write(self, id: str, outcome: str, error: str | None) -> None:
         self._runs.end_writes(id, outcome, error)
