@@ -30,6 +30,12 @@ def intercept(
     )
 
 
+def forget_sent_messages(stream: Any) -> None:
+    """Dask keeps a stream's last thousand for debugging, with all the tasks that were in them."""
+    if stream is not None:
+        stream.recent_message_log.clear()
+
+
 def has_workers() -> bool:
     return bool(Worker._instances)
 

@@ -15,6 +15,7 @@ from distributed import Client, Future
 
 from dask_rig import extension
 from dask_rig._upstream import graphs
+from dask_rig._upstream.connections import forget_sent_messages
 from dask_rig._upstream.graphs import DataNode, GraphNode
 from dask_rig.pipeline import tally
 from dask_rig.pipeline.scheduling.plugin import Steps
@@ -128,6 +129,7 @@ class OnCluster(Executor):
 
     def show(self, progress: dict[str, Any]) -> None:
         self.threads = max(1, ask(self._client, "rig_show_write", **self._about, progress=progress))
+        forget_sent_messages(self._client.scheduler_comm)
 
     def close(self, report: WriteReport, was_interrupted: bool) -> None:
         outcome = "finished" if report.complete else "cancelled" if was_interrupted else "failed"

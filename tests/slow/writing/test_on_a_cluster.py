@@ -1,6 +1,7 @@
 """`write` and bad rows on real workers, and what the scheduler shows of them."""
 
 import ctypes
+import gc
 import json
 import os
 import time
@@ -60,6 +61,16 @@ def test_hangs_and_crashes_leave_the_workers_alone(client, tmp_path):
         "hostile"
     ] < report.steps["hostile"]
     assert sorted(pd.read_parquet(tmp_path).x) == [n for n in range(60) if n not in (7, 31, 50)]
+
+
+def test_the_scheduler_keeps_nothing_for_each_finished_partition(client, tmp_path):
+    def tasks_alive():
+        gc.collect()
+        return sum(type(each).__name__ == "Task" for each in gc.get_objects())
+
+    before = client.run_on_scheduler(tasks_alive)
+    write(map_batches(db.range(3000, 3000), sorted, on="cpu"), tmp_path)
+    assert client.run_on_scheduler(tasks_alive) - before < 1000
 
 
 def inflate(batch):

@@ -11,6 +11,7 @@ from distributed import Scheduler
 from dask_rig import extension
 from dask_rig._upstream import patches
 from dask_rig._upstream import scheduling as upstream
+from dask_rig._upstream.connections import forget_sent_messages
 from dask_rig._upstream.scheduler_records import staying
 from dask_rig._upstream.scheduling import TaskState
 from dask_rig.demand import Demand
@@ -279,6 +280,8 @@ class Steps(extension.Part):
         """Returns the cluster's threads, which the write has to keep busy."""
         self._runs.note_write(id, client, name, expected, progress)
         self._publish()
+        for stream in self.scheduler.stream_comms.values():
+            forget_sent_messages(stream)
         return sum(worker.nthreads for worker in staying(self.scheduler))
 
     def _idle_while_loading(self, uses: list[str]) -> dict[str, int]:
