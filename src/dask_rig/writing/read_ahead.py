@@ -7,17 +7,16 @@ groups of its own, and the parts that are planned later take their inputs from t
 from typing import Any
 
 from dask_rig._upstream.graphs import Task, TaskRef
+from dask_rig.pipeline.scheduling.loading import AHEAD_BYTES, AHEAD_SECONDS
 from dask_rig.writing.execution import Executor, Tasks
 from dask_rig.writing.graph import WriteGraph
 from dask_rig.writing.merging import Limits, Results, task_before_steps
 from dask_rig.writing.output import Output
 from dask_rig.writing.part_values import Cost
 
-# For each idle thread. The time is also a bound on values whose size Dask cannot measure.
-_MOST_BYTES, _MOST_SECONDS = 32 << 20, 2.0
 # A group is short, since the first parts' writes may have to wait for it.
 _GROUP_SECONDS, _GROUP_BYTES, _MOST_IN_GROUP = 0.25, 8 << 20, 32
-_LIMITS = Limits(16 * _GROUP_SECONDS, _MOST_BYTES, {})
+_LIMITS = Limits(16 * _GROUP_SECONDS, AHEAD_BYTES, {})
 
 
 class ReadAhead:
@@ -33,7 +32,7 @@ class ReadAhead:
         """Give each idle thread a group. Returns their keys, by their last partitions."""
         idle = {} if self._is_over else executor.idle_while_loading()
         threads, spent = sum(idle.values()), self.cost_of(range(self._next))
-        if spent.bytes >= threads * _MOST_BYTES or spent.seconds >= threads * _MOST_SECONDS:
+        if spent.bytes >= threads * AHEAD_BYTES or spent.seconds >= threads * AHEAD_SECONDS:
             return {}
         tasks, groups, measures = Tasks(), {}, []
         while len(self._running) < threads:

@@ -198,6 +198,20 @@ def test_nothing_runs_far_ahead_of_a_stalled_step(site):
     assert max(seen.most_ahead[what] for what in ("read", "early", "other")) <= 12, seen.most_ahead
 
 
+class SlowToLoad(Model):
+    def __init__(self):
+        time.sleep(2.5)
+        seen.read_while_loading = seen.count("read")
+        super().__init__()
+
+
+@pytest.mark.parametrize(("size", "least", "most"), [(1, 8, 60), (32 << 20, 1, 12)])
+def test_small_inputs_are_prepared_while_the_model_loads(site, size, least, most):
+    data = bag(60).map(lambda _: np.empty(size, "uint8"))
+    assert map_batches(data, SlowToLoad).count().compute() == 60
+    assert least <= seen.read_while_loading <= most
+
+
 def test_a_slow_writer_slows_the_reader(site):
     def slowly(item):
         time.sleep(0.03)

@@ -16,6 +16,7 @@ from distributed import Scheduler
 from dask_rig._upstream import scheduling as upstream
 from dask_rig._upstream.scheduling import HeapSet, TaskState, WorkerState
 from dask_rig.pipeline.scheduling import grouping
+from dask_rig.pipeline.scheduling.loading import Loading
 from dask_rig.pipeline.scheduling.pools import Pools
 from dask_rig.pipeline.scheduling.state import PipelineTask, Stage, in_dasks_order
 from dask_rig.pipeline.scheduling.throughput import PER_SLOT
@@ -27,9 +28,12 @@ _MEMORY_SHARE = 0.25
 
 
 class Backpressure:
-    def __init__(self, scheduler: Scheduler, pools: Pools, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, pools: Pools, loading: Loading, on_change: Callable[[], None]
+    ) -> None:
         """`on_change` is called when a stage has joined `stages`, or left it."""
         self._scheduler, self._pools, self._on_change = scheduler, pools, on_change
+        self._loading = loading
         self.tasks: dict[Any, PipelineTask] = {}
         #: Those with work left, oldest first.
         self.stages: dict[Stage, None] = {}
@@ -117,6 +121,8 @@ class Backpressure:
         if not stage.queued:
             return False
         threads, slots = self._pools.feeding_threads, stage.slots
+        if self._loading.wants_more_input(stage, threads):
+            return True
         if stage.permits:
             slots = math.ceil(stage.most_running / PER_SLOT)
         window = stage.throughput.window(slots, threads)

@@ -15,6 +15,10 @@ from dask_rig.pipeline.scheduling.state import Stage
 
 # A model that was loaded to find `meta` stays this long, if nothing computes the result.
 _KEEP_SECONDS = 600.0
+#: How much input each CPU thread prepares meanwhile. The time also bounds what Dask cannot measure.
+AHEAD_BYTES, AHEAD_SECONDS = 32 << 20, 2.0
+# A shorter load is over before the usual window of inputs has been prepared.
+_SLOW_SECONDS = 0.2
 # Dask's own client for tasks that are released once they have run.
 _NOBODY = "fire-and-forget"
 
@@ -53,6 +57,15 @@ class Loading:
     def is_loading(self, stage: Stage) -> bool:
         tasks = map(self._scheduler.tasks.get, self._loads.get(stage, ()))
         return any(task and task.state == "processing" for task in tasks)
+
+    def wants_more_input(self, stage: Stage, threads: int) -> bool:
+        """Beyond its usual window, since the workers that feed it would be idle."""
+        return (
+            0 < time.monotonic() - stage.began_at - _SLOW_SECONDS < AHEAD_SECONDS
+            and len(stage.preparing) < 2 * threads
+            and self.is_loading(stage)
+            and sum(each.input_bytes for each in stage.ready) < threads * AHEAD_BYTES
+        )
 
     def advance(self, stages: Collection[Stage]) -> None:
         for stage in [each for each in self._loads if each not in stages]:

@@ -44,9 +44,11 @@ class Steps(extension.Part):
         self._pools = Pools()
         self._division = Division()
         self._small_results = SmallResults(scheduler)
-        self._backpressure = Backpressure(scheduler, self._pools, self._follow_workers)
-        self._slow_calls = SlowCalls(scheduler)
         self._loading = Loading(scheduler)
+        self._backpressure = Backpressure(
+            scheduler, self._pools, self._loading, self._follow_workers
+        )
+        self._slow_calls = SlowCalls(scheduler)
         self._permits = weakref.WeakValueDictionary[str, Permits]()
         self._tallies = RecentTallies()
         self._runs = Runs()
