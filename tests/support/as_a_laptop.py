@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import types
 
 import asyncssh  # noqa: F401
@@ -30,6 +31,7 @@ for module, names in _UNIX_ONLY.items():
     for name in names.split():
         delattr(module, name)
 sys.modules.update(dict.fromkeys(["resource", "fcntl", "pwd", "grp", "termios", "cuda"]))
+sysconfig.get_config_vars()  # They are in a module that is named after the platform.
 sys.platform = "darwin"
 
 

@@ -214,12 +214,15 @@ class QueueCluster(GroupCluster):
         """For `dask-rig list` and the other commands, of which `cancel` closes the cluster."""
         listed.publish(self.scheduler, self.security, self.dashboard_link)
         await listed.until_cancelled(self.job_ids)
-        logger.warning("closing the cluster, for `dask-rig cancel`")
-        await self.before_close()
+        if listed.is_open:  # Or it has found the outcome that this cluster wrote as it closed.
+            logger.warning("closing the cluster, for `dask-rig cancel`")
+            await self.before_close()
 
     async def before_close(self) -> None:
-        if self._presence is not None:
-            await self._presence.close()
-        await super().before_close()
-        await asyncio.gather(*(jobs.close() for jobs in self._backends))
-        self._keys.remove()
+        try:
+            if self._presence is not None:
+                await self._presence.close()
+        finally:  # Whatever happens to the run's folder, no job may be left.
+            await super().before_close()
+            await asyncio.gather(*(jobs.close() for jobs in self._backends))
+            self._keys.remove()

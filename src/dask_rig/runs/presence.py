@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import secrets
@@ -48,9 +49,13 @@ class Presence:
     def remove_keys(self) -> None:
         self._keys.remove()
 
+    @property
+    def is_open(self) -> bool:
+        return self._keys.remove.alive
+
     async def close(self) -> None:
         """For a cluster object, which has no script whose end would be the run's."""
-        if self._keys.remove.alive:
+        if self.is_open:
             self.remove_keys()
             await self.save_status()
             with contextlib.suppress(OSError, RunError):
@@ -73,10 +78,10 @@ class Presence:
         """Keeps the folder up to date. It returns when another process has ended the run."""
         while True:
             jobs = list(dict.fromkeys([*self.attempt.worker_jobs, *worker_jobs()]))
-            await asyncio.to_thread(self.update, worker_jobs=jobs)
+            await _in_a_thread(self.update, worker_jobs=jobs)
             await self.save_status()
             with contextlib.suppress(RunError):
-                if await asyncio.to_thread(self.run.outcome):
+                if await _in_a_thread(self.run.outcome):
                     return
             await asyncio.sleep(_BEAT_SECONDS)
 
@@ -89,11 +94,21 @@ class Presence:
         status = status_in(self._scheduler)
         with contextlib.suppress(OSError, RunError):
             # Once the run has ended its jobs are cancelled, which would show as faults.
-            if not await asyncio.to_thread(self.run.outcome):
-                await asyncio.to_thread(self.run.write, STATUS, {"status": status})
+            if not await _in_a_thread(self.run.outcome):
+                await _in_a_thread(self.run.write, STATUS, {"status": status})
             if reports != self._reports:
-                await asyncio.to_thread(self.run.write, REPORTS, {"writes": reports})
+                await _in_a_thread(self.run.write, REPORTS, {"writes": reports})
                 self._reports = reports
+
+
+async def _in_a_thread(work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A shared disk may be slow. But a cluster is also closed at exit, when pools refuse work."""
+    call = functools.partial(work, *args, **kwargs)
+    try:
+        result = asyncio.get_running_loop().run_in_executor(None, call)
+    except RuntimeError:
+        return call()
+    return await result
 
 
 def pid_space() -> str:

@@ -92,13 +92,7 @@ def test_all_output_arrives_and_no_secret_shows(sshd, capfd):
         cluster = SSHCluster("127.0.0.1", sshd.connect_options, **options)
     with cluster, Client(cluster) as client:
         assert client.submit(secrets).result() == {secret}
-        shown = (
-            cluster,
-            cluster.scheduler,
-            cluster.workers,
-            cluster.rig_options,
-            client.get_events(),
-        )
+        shown = cluster, cluster.scheduler, cluster.workers, vars(cluster), client.get_events()
         assert_hidden(secret, command_lines(), *shown)
         client.submit(print, "\n".join(lines), flush=True).result()
     assert capfd.readouterr().err.splitlines() == [f"[127.0.0.1] {line}" for line in lines]

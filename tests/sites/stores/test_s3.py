@@ -66,7 +66,7 @@ def test_parquet_from_and_to_a_bucket(options):
         return write(result, out, storage_options=options, **more)
 
     assert run().rows == 39
-    fs.rm([f"{out}/part-00001.parquet", f"{out}/part-00005.parquet"])
+    fs.rm([f"{out}/part-00001.parquet", f"{out}/part-00002.parquet"])
     report = run()
     assert (report.resumed, report.bad_rows, read_report(out, options)) == (6, 1, report)
     assert list(pd.read_parquet(out, storage_options=options).x) == list(table.drop(7).x // 2)
