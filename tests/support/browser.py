@@ -7,6 +7,8 @@ import shutil
 
 import pytest
 
+from support.processes import free_ports
+
 _FLAGS = (
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server"),
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
@@ -37,7 +39,8 @@ def browser(folder, size="1280,800"):
         options.add_argument(flag)
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")  # It refuses to start as root otherwise.
-    service = webdriver.ChromeService(shutil.which("chromedriver"))
+    # Selenium would choose an ephemeral port, which any connection may take before it is bound.
+    service = webdriver.ChromeService(shutil.which("chromedriver"), free_ports(1), log_output=2)
     with webdriver.Chrome(options, service) as driver:
         driver.set_page_load_timeout(60)
         yield driver
