@@ -28,8 +28,8 @@ BENCHMARKS := startup spilling training training_feed programs tasks tpch moving
 	tiles partitions resuming watching filling scaling
 
 .PHONY: demo test test-faults test-quick test-cuda test-docs test-frameworks test-sites test-oldest \
-	test-old-torch test-benchmarks lint docs bench soak hardware-pack hardware-check \
-	hardware-rehearsal
+	test-old-torch test-benchmarks test-environments lint docs bench soak hardware-pack \
+	hardware-check hardware-rehearsal
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -68,6 +68,8 @@ test-old-torch: $(OLD_TORCH:%=.venv-torch-%/.ready)
 		.venv-torch-$$version/bin/python -m pytest $(TEST_FLAGS) \
 			tests/slow/gang/test_torch_releases.py || exit; \
 	done
+
+test-environments: $(CUDA)/.ready $(OLDEST)/.ready $(OLD_TORCH:%=.venv-torch-%/.ready)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
