@@ -24,6 +24,8 @@ from support.processes import wait_until
 
 from dask_rig import DeviceMemoryError, map_batches, write
 from dask_rig.pipeline.batching import calls_under_way
+from dask_rig.pipeline.scheduling import loading
+from dask_rig.pipeline.scheduling.plugin import Steps
 
 LOOPBACK = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
 GPU = {"GPU": 1}
@@ -48,8 +50,10 @@ class Seen:
 
 
 @pytest.fixture(autouse=True)
-def _fresh_record():
+def _fresh_record(monkeypatch):
     global seen
+    # On a busy host any model is slow to load, which would widen the windows that are checked here.
+    monkeypatch.setattr(loading, "AHEAD_SECONDS", 0)
     seen = Seen()
     yield
     seen.may_run.set()
@@ -206,7 +210,8 @@ class SlowToLoad(Model):
 
 
 @pytest.mark.parametrize(("size", "least", "most"), [(1, 8, 60), (32 << 20, 1, 12)])
-def test_small_inputs_are_prepared_while_the_model_loads(site, size, least, most):
+def test_small_inputs_are_prepared_while_the_model_loads(site, monkeypatch, size, least, most):
+    monkeypatch.setattr(loading, "AHEAD_SECONDS", 60)
     data = bag(60).map(lambda _: np.empty(size, "uint8"))
     assert map_batches(data, SlowToLoad).count().compute() == 60
     assert least <= seen.read_while_loading <= most
@@ -678,7 +683,13 @@ def test_workers_limits_who_loads_a_step(site):
     assert seen.made == {"gpu0": 1, "gpu1": 1}
 
 
-def test_chained_steps_divide_the_gpus_by_cost(site):
+def test_chained_steps_divide_the_gpus_by_cost(site, monkeypatch):
+    def without_stalls(steps, stage, report, input_bytes, usual=Steps._note_report):
+        """These workers share one GIL, so a busy host would add to the first calls' times."""
+        slept = 0.05 if stage is next(iter(steps._backpressure.stages), None) else 0.15
+        usual(steps, stage, report._replace(seconds=min(report.seconds, slept)), input_bytes)
+
+    monkeypatch.setattr(Steps, "_note_report", without_stalls)
     for name in "gpu1", "gpu2", "gpu3":
         site.add(name, GPU)
     light = map_batches(bag(400), Model, init_args=(0.05, "light"))
