@@ -15,7 +15,8 @@ from dask_rig.pipeline.scheduling.state import Stage
 
 # A model that was loaded to find `meta` stays this long, if nothing computes the result.
 _KEEP_SECONDS = 600.0
-#: How much input each CPU thread prepares meanwhile. The time also bounds what Dask cannot measure.
+#: How much input each CPU thread prepares while a model loads. The time also bounds values whose
+#: size Dask cannot measure.
 AHEAD_BYTES, AHEAD_SECONDS = 32 << 20, 2.0
 # A shorter load is over before the usual window of inputs has been prepared.
 _SLOW_SECONDS = 0.2
