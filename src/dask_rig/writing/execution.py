@@ -68,19 +68,22 @@ class InProcess(Executor):
     def __init__(self) -> None:
         super().__init__()
         self.threads = CPU_COUNT
+        self._graph, self._writes, self._to_hold = Tasks(), list[Any](), list[Any]()
 
     def submit(
         self, tasks: Tasks, annotations: Mapping[Any, Any], writes: list[Any], to_hold: list[Any]
     ) -> None:
         read = {key for task in tasks.values() for key in task.dependencies} & self.held.keys()
-        self._graph = {**tasks, **{key: DataNode(key, self.held[key]) for key in read}}
-        self._writes, self._to_hold = writes, to_hold
+        self._graph |= tasks | {key: DataNode(key, self.held[key]) for key in read}
+        self._writes += writes
+        self._to_hold += to_hold
 
     def wait(self, listener: Listener, seconds: float) -> None:
         get: Any = get_scheduler() or dask.threaded.get
         with Callback(posttask=lambda key, result, *_: listener(key, result)):
             _, values = get(self._graph, [self._writes, self._to_hold])
         self.held.update(zip(self._to_hold, values, strict=True))
+        self._graph, self._writes, self._to_hold = {}, [], []
 
     def totals(self, uses: list[str], with_records: bool = False) -> list[Totals]:
         return tally.without_a_cluster.totals(uses, with_records)

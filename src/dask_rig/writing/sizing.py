@@ -13,10 +13,11 @@ from dask_rig.writing.part_values import Cost
 # A part's longest task should take this share of the run so far, within these bounds. So a short
 # job keeps all its workers busy, a long one makes few files, and a kill loses little of either.
 _SHARE_OF_RUN, _LEAST_SECONDS, _MOST_SECONDS = 0.02, 0.3, 30.0
-# But a part costs a few hundredths of a second, so the first ones grow faster, up to this.
-_EARLY_SHARE, _EARLY_SECONDS = 0.25, 1.5
+# But a part costs a few hundredths of a second, so the first ones grow faster: to this many times
+# a thread's share of the partitions before them, up to these seconds.
+_EARLY_GROWTH, _EARLY_SECONDS = 1.5, 1.5
 # Shorter parts would not even out the end of a run.
-_LEAST_AT_THE_END = 0.1
+_LEAST_AT_THE_END = 0.2
 _USUAL_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
 _MOST_PARTITIONS, _MOST_GROWTH = 1024, 32
 # Partitions may be far larger than earlier ones. A part is given up at this many times its plan.
@@ -42,7 +43,7 @@ class PartSizer:
         self._recent.clear()
         self._ceiling = max(1, min(self._ceiling, partitions // 2))
 
-    def size(self, left: int, threads: int, elapsed: float) -> int:
+    def size(self, submitted: int, left: int, threads: int, elapsed: float) -> int:
         """`left` partitions have yet to be put into parts."""
         if not self._recent:
             return 1
@@ -53,7 +54,8 @@ class PartSizer:
         fair = max(-(-left // threads), int(_LEAST_AT_THE_END / max(seconds, 1e-6)))
         at_most = min(int(_USUAL_BYTES / max(size, 1)), fair)
         grown = _MOST_GROWTH * max(count for count, _ in self._recent)
-        count = min(int(_seconds_for(elapsed) / max(seconds, 1e-6)), at_most, grown)
+        early = min(_EARLY_GROWTH * submitted / threads * seconds, _EARLY_SECONDS)
+        count = min(int(max(early, _seconds_for(elapsed)) / max(seconds, 1e-6)), at_most, grown)
         for step in self._steps:
             if step.spans_partitions and step.batch_size and (sizes := self._sizes_for(step)):
                 full = partitions_for_full_batches(sizes, step.batch_size, count, at_most, limit)
@@ -86,5 +88,4 @@ class PartSizer:
 
 
 def _seconds_for(elapsed: float) -> float:
-    early = min(_EARLY_SHARE * elapsed, _EARLY_SECONDS)
-    return min(max(_SHARE_OF_RUN * elapsed, early, _LEAST_SECONDS), _MOST_SECONDS)
+    return min(max(_SHARE_OF_RUN * elapsed, _LEAST_SECONDS), _MOST_SECONDS)

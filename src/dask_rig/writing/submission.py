@@ -45,6 +45,7 @@ class Submission:
         #: The parts whose bounds are fixed, and that have yet to be submitted.
         self._planned = collections.deque(output.unfinished)
         self._running: dict[Any, range] = {}
+        self._submitted = 0
         self._last_uses = graph.last_uses(missing)
         #: Shared results that later parts will read, by the last partition that does.
         self._held: dict[int, list[Any]] = collections.defaultdict(list)
@@ -61,7 +62,7 @@ class Submission:
                 self._ticked_at = time.monotonic()
 
         while True:
-            if parts := self._next_parts(executor.threads):
+            while parts := self._next_parts(executor.threads):
                 self._submit(parts, executor)
             if not self._running:
                 return
@@ -72,19 +73,18 @@ class Submission:
                     self._held[last].append(key)
 
     def _next_parts(self, threads: int) -> list[range]:
+        """New ones are of one size: in one graph, Dask might start a large part first."""
         graph, output, planned = self._graph, self._output, self._planned
         window = (_PARTS_PER_THREAD if self._sizer.has_measured else 1) * threads + 2
         window += self._sizer.parts_for_async_steps()
         room = graph.partitions if graph.has_shuffle else window - len(self._running)
         if (start := output.planned_until) < graph.partitions and len(planned) < room:
-            size = self._sizer.size(graph.partitions - start, threads, self._elapsed)
+            left, count = graph.partitions - start, room - len(planned)
+            size = self._sizer.size(self._submitted, left, threads, self._elapsed)
             size = size if size == 1 or own_tasks(graph, start) else 1
-            stop = min(start + size * (room - len(planned)), graph.partitions)
-            if size > 1:  # The size is worked out again as the end comes near.
-                stop = min(stop, start + size * max(1, (graph.partitions - start) // size // 2))
-            planned += output.plan(range(start, stop), size)
-            if len(planned) < room and stop < graph.partitions:
-                return self._next_parts(threads)
+            if size > 1:  # It is worked out again as the run gets going, and as the end comes near.
+                count = min(count, max(threads, self._submitted // size), max(1, left // size // 2))
+            planned += output.plan(range(start, start + min(size * count, left)), size)
         return [planned.popleft() for _ in range(min(room, len(planned)))]
 
     @property
@@ -102,6 +102,7 @@ class Submission:
             tasks.update(own)
             writes.append(key)
             self._running[key] = part
+            self._submitted += len(part)
         inputs = (key for task in tasks.values() for key in task.dependencies if key not in tasks)
         others = graphs.needed(graph.tasks, inputs, executor.held)
         until = max(part.stop for part in parts)
