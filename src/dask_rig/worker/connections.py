@@ -46,6 +46,9 @@ class ConnectionsMixin(Worker if TYPE_CHECKING else object):  # type: ignore[mis
     async def close(self, *args: Any, reason: str = "worker-close", **kwargs: Any) -> Any:
         self.reason_for_closing = self.reason_for_closing or reason
         ignore_interrupted_messages()
+        if self.status in (Status.closing, Status.closed):
+            # Dask would wait too, but log a traceback if the end of the worker cancels the caller.
+            return await self.finished()
         return await super().close(*args, reason=reason, **kwargs)
 
     def stop_taking_tasks(self) -> None:
