@@ -1,6 +1,7 @@
 """Fixtures, the `sim` and `gpu` markers, and the check that no test leaves a process behind."""
 
 import functools
+import gc
 import os
 import re
 import subprocess
@@ -17,11 +18,18 @@ INNER_RUN = "RIG_TESTS_ON_SIMULATOR"
 # So that the suite runs from the source tree, child processes included.
 PATHS = [str(ROOT / name) for name in ("src", "dropin/src", "tests", "examples")]
 PATHS += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+# Child processes cache their bytecode and buffer their output, as they do for most users.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.pop("PYTHONUNBUFFERED", None)
 # No test may look for a cloud's metadata, or use its user's account.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
 
 pytest_plugins = ["support.labs", "support.stores"]
+
+
+def pytest_collection_finish():
+    """Every full garbage collection would otherwise walk all that the test files import."""
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -34,6 +34,7 @@ def make_store(tmp_path):
     gc.enable()
     stores.clear()
     gc.collect()
+    gc.freeze()
     release_caches()
 
 

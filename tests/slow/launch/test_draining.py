@@ -69,7 +69,7 @@ def test_sigterm_moves_results_to_another_host(commands, shared, everyone):
     record = """
 def dask_setup(worker):
     import atexit
-    atexit.register(lambda: print("received", len(worker.transfer_incoming_log)))
+    atexit.register(lambda: print(f"received {len(worker.transfer_incoming_log)}"))
 """
     leaving = host(commands, shared, "leaving", 3, "--preload", record)
     shared.wait_for_workers(4, timeout=60)

@@ -203,5 +203,4 @@ def test_exit_handlers_run_and_output_is_flushed(commands):
         with running(n_workers=1) as (cluster, client):
             on(client, "cpu0", lambda: atexit.register(print, "goodbye", end="") and None)
     """
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
-    assert commands.script(source, env=env) == "goodbye"
+    assert commands.script(source) == "goodbye"
