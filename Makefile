@@ -24,18 +24,25 @@ FAULT_TESTS := $(addprefix tests/slow/,test_chaos.py launch/test_draining.py \
 	launch/test_restarts.py process/test_ownership.py writing/test_kills.py \
 	writing/test_on_a_cluster.py script/test_children.py monitor/test_faults_in_view.py)
 
+# These start many processes that import torch or Numba, which `make test` has no time for either.
+LONG_TESTS := $(addprefix tests/slow/,gang store transfer worker)
+
 BENCHMARKS := startup spilling training training_feed programs tasks tpch moving pipeline steps \
 	tiles partitions resuming watching filling scaling
 
-.PHONY: demo test test-faults test-quick test-cuda test-docs test-frameworks test-sites test-oldest \
-	test-old-torch test-benchmarks test-environments lint docs bench soak hardware-pack \
+.PHONY: demo test test-long test-faults test-quick test-cuda test-docs test-frameworks test-sites \
+	test-oldest test-old-torch test-benchmarks test-environments lint docs bench soak hardware-pack \
 	hardware-check hardware-rehearsal
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS) $(addprefix --ignore=,$(FAULT_TESTS))
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS) \
+		$(addprefix --ignore=,$(LONG_TESTS) $(FAULT_TESTS))
+
+test-long: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS) $(LONG_TESTS)
 
 test-faults: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS) $(FAULT_TESTS)
@@ -50,10 +57,10 @@ test-cuda: $(CUDA)/.ready
 		tests/cuda tests/gpu
 
 test-docs: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 $(TEST_FLAGS) tests/docs
+	$(BIN)/python -m pytest -n 3 $(TEST_FLAGS) tests/docs
 
 test-frameworks: $(VENV)/.frameworks
-	$(BIN)/python -m pytest $(TEST_FLAGS) tests/frameworks
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(TEST_FLAGS) tests/frameworks
 
 # These mostly wait. Some labs have fixed ports, so a file's tests go one at a time.
 test-sites: $(VENV)/.dev
@@ -61,7 +68,7 @@ test-sites: $(VENV)/.dev
 
 # distributed-ucxx pins the oldest distributed that we support, so this covers both.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal $(TEST_FLAGS) tests/ucx $(ON_OLDEST)
+	$(OLDEST)/bin/python -m pytest -n 3 --dist worksteal $(TEST_FLAGS) tests/ucx $(ON_OLDEST)
 
 test-old-torch: $(OLD_TORCH:%=.venv-torch-%/.ready)
 	for version in $(OLD_TORCH); do \
