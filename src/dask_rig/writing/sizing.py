@@ -13,9 +13,9 @@ from dask_rig.writing.part_values import Cost
 # A part's longest task should take this share of the run so far, within these bounds. So a short
 # job keeps all its workers busy, a long one makes few files, and a kill loses little of either.
 _SHARE_OF_RUN, _LEAST_SECONDS, _MOST_SECONDS = 0.02, 0.3, 30.0
-# But a part costs a few hundredths of a second, so the first ones grow faster: to this many times
-# a thread's share of the partitions before them, up to these seconds.
-_EARLY_GROWTH, _EARLY_SECONDS = 1.5, 1.5
+# But a part costs a few hundredths of a second, so the first ones grow to a thread's share of the
+# partitions before them, up to these seconds. If they grew faster, a step would wait for its input.
+_EARLY_SECONDS = 1.5
 # Shorter parts would not even out the end of a run.
 _LEAST_AT_THE_END = 0.2
 _USUAL_BYTES, _MOST_BYTES = 32 << 20, 256 << 20
@@ -54,7 +54,7 @@ class PartSizer:
         fair = max(-(-left // threads), int(_LEAST_AT_THE_END / max(seconds, 1e-6)))
         at_most = min(int(_USUAL_BYTES / max(size, 1)), fair)
         grown = _MOST_GROWTH * max(count for count, _ in self._recent)
-        early = min(_EARLY_GROWTH * submitted / threads * seconds, _EARLY_SECONDS)
+        early = min(submitted / threads * seconds, _EARLY_SECONDS)
         count = min(int(max(early, _seconds_for(elapsed)) / max(seconds, 1e-6)), at_most, grown)
         for step in self._steps:
             if step.spans_partitions and step.batch_size and (sizes := self._sizes_for(step)):
