@@ -13,7 +13,7 @@ SCRIPT = """
     from distributed import Client
 
     client = Client()
-    print("found", *client.submit(myproj.describe).result(), sys.argv[1:])
+    print("found", *client.submit(myproj.describe).result(), sys.argv[1:], flush=True)
     while not os.path.exists("go"):
         time.sleep(0.1)
     client.submit(myproj.divide, int(open("go").read())).result()
