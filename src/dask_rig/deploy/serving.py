@@ -6,6 +6,7 @@ import logging
 import signal
 from collections.abc import Awaitable
 
+from dask_rig.background import Background
 from dask_rig.deploy.host import RigWorker
 from dask_rig.launch.reports import report_ready
 
@@ -24,6 +25,7 @@ def serve(workers: RigWorker, managed: bool) -> None:
 
 
 async def _serve(workers: RigWorker, managed: bool) -> None:
+    reporting = Background("telling the cluster that its workers have joined")
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for signum in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(signum, signals.put_nowait, signum)
@@ -42,13 +44,8 @@ async def _serve(workers: RigWorker, managed: bool) -> None:
     async def work() -> None:
         await workers
         logger.info("all workers have joined %s", workers.scheduler_address)
-        if managed:
-            address, name = str(workers.scheduler_address), workers.options.name
-            # Without this the cluster would end us for not having joined.
-            for _ in range(_REPORT_ATTEMPTS):
-                with contextlib.suppress(OSError):
-                    await report_ready(address, workers.security, name, workers.slots)
-                    break
+        if managed:  # Not awaited, or a scheduler that has died would keep the job alive.
+            reporting.start(_report_joined(workers))
         await workers.finished()
 
     try:
@@ -60,4 +57,13 @@ async def _serve(workers: RigWorker, managed: bool) -> None:
             logger.info("interrupted: stopping the workers")
             await until_signal(workers.close(_INTERRUPT_SECONDS))
     finally:
+        reporting.cancel()
         await workers.close(0)
+
+
+async def _report_joined(workers: RigWorker) -> None:
+    """Without this the cluster would end us for not having joined."""
+    address, name = str(workers.scheduler_address), workers.options.name
+    for _ in range(_REPORT_ATTEMPTS):
+        with contextlib.suppress(OSError):
+            return await report_ready(address, workers.security, name, workers.slots)

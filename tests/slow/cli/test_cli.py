@@ -125,6 +125,23 @@ def test_no_nanny_takes_several_workers_and_restarts_none(commands, scheduler):
     assert process.wait(30) == 1
 
 
+def test_a_jobs_launcher_ends_if_the_scheduler_dies_as_the_workers_join(commands):
+    dies_at_the_report = """
+def dask_setup(scheduler):
+    import os
+    scheduler.handlers["set_metadata"] = lambda **_: os._exit(1)
+"""
+    listening = ["--host", "127.0.0.1", "--port", 0, "--dashboard-address", "127.0.0.1:0"]
+    flags = [*listening, "--no-dashboard", "--scheduler-file", "scheduler.json"]
+    dask = [sys.executable, "-m", "dask"]
+    scheduler = commands.start(*dask, "scheduler", *flags, "--preload", dies_at_the_report)
+    worker = commands.worker("--scheduler-file", "scheduler.json", "--nprocs", 1, "--managed")
+    worker.wait_for("all workers have joined")
+    assert scheduler.wait(10) == 1
+    worker.wait(20)  # Less than one of Dask's time limits for connecting.
+    assert "lost the scheduler" in worker.output and "Traceback" not in worker.output
+
+
 def test_tls(commands):
     security, tls_flags = write_tls_files(commands.folder)
     options = {"host": "127.0.0.1", "dashboard_address": None, "security": security}
