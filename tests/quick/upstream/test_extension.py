@@ -8,18 +8,13 @@ import sys
 
 import pytest
 from distributed import Client, Scheduler, Worker
+from support.workers import LOOPBACK, OurWorker
 
 from dask_rig import __version__, extension, monitor
 from dask_rig.extension import ExtensionError, Requirement
 from dask_rig.monitor.observer import Observer, status_in
-from dask_rig.worker.connections import ConnectionsMixin
 
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
 OBSERVER = "monitor.observer:Observer"
-
-
-class OurWorker(ConnectionsMixin, Worker):
-    pass
 
 
 class Counter(extension.Part):

@@ -2,17 +2,12 @@
 
 import asyncio
 
-from distributed import Client, Scheduler, Worker
+from distributed import Client, Scheduler
+from support.workers import LOOPBACK, OurWorker
 
 from dask_rig import extension
-from dask_rig.worker.connections import ConnectionsMixin
 
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
 BUSY, IDLE = "c-default-worker-0123456789", "c-default-worker-abcdefabcd"
-
-
-class OurWorker(ConnectionsMixin, Worker):
-    pass
 
 
 class WantsFive(extension.Part):

@@ -3,15 +3,8 @@
 import asyncio
 import logging
 
-from distributed import Scheduler, Status, Worker, WorkerPlugin
-
-from dask_rig.worker.connections import ConnectionsMixin
-
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
-
-
-class OurWorker(ConnectionsMixin, Worker):
-    pass
+from distributed import Scheduler, Status, WorkerPlugin
+from support.workers import LOOPBACK, OurWorker
 
 
 class HoldsUpClosing(WorkerPlugin):
