@@ -17,7 +17,7 @@ _NOT_A_NUMBER = re.compile(r".*:|[-+]?0[\dxb_]|.*_")
 
 class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        tag = str(super().resolve(kind, value, implicit))  # type: ignore[no-untyped-call]
+        tag = super().resolve(kind, value, implicit)
         is_number = tag.endswith((":int", ":float"))
         is_text = tag.endswith(":timestamp") or (is_number and _NOT_A_NUMBER.match(value))
         return self.DEFAULT_SCALAR_TAG if is_text else tag
