@@ -6,7 +6,7 @@ import mmap
 import os
 import signal
 import socket
-import subprocess
+import subprocess  # noqa: F401
 import sys
 import sysconfig
 import types
@@ -25,8 +25,12 @@ _UNIX_ONLY = {
     mmap: "MAP_PRIVATE MAP_SHARED PROT_READ PROT_WRITE",
 }
 os.environ["USERNAME"] = getpass.getuser()  # Windows has this, for want of `pwd`.
-# And its own ways to kill a process, and to wait for one.
-subprocess.signal, subprocess.os = (types.SimpleNamespace(**vars(each)) for each in (signal, os))
+# These chose their code for Linux as they loaded, and would have chosen other code there.
+for name, library in list(sys.modules.items()):
+    if name.partition(".")[0] in ("subprocess", "asyncssh"):
+        for module in (os, signal):
+            if vars(library).get(module.__name__) is module:
+                setattr(library, module.__name__, types.SimpleNamespace(**vars(module)))
 for module, names in _UNIX_ONLY.items():
     for name in names.split():
         delattr(module, name)
