@@ -88,6 +88,15 @@ def idle_metrics(like: Mapping[str, Any], on_disk: int) -> dict[str, Any]:
     }
 
 
+async def forward(scheduler: Scheduler, worker: str, msg: dict[str, Any], serializers: Any) -> Any:
+    """As `Scheduler.proxy`, which logs a failure, and leaves a task running if it is cancelled."""
+    comm = await scheduler.rpc.connect(worker)
+    try:
+        return await send_recv(comm, close=True, serializers=serializers, **msg)
+    finally:
+        scheduler.rpc.reuse(worker, comm)
+
+
 async def ask_for_frames(comm: Comm, keys: Sequence[Key]) -> dict[Key, Serialized] | None:
     """Those that the worker could serialise, or None if it is busy. `comm` must not unpickle."""
     reply = await send_recv(

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dask.typing import Key
-from distributed import Scheduler, rpc
+from distributed import Scheduler, Status, rpc
 from distributed.active_memory_manager import ReduceReplicas, SuggestionGenerator
 from distributed.comm.addressing import unparse_host_port
+from distributed.comm.core import CommClosedError
 from distributed.metrics import time
 from distributed.scheduler import WorkerState
 
@@ -98,21 +99,29 @@ class Draining(extension.Part):
 
     async def before_close(self) -> None:
         protocol.release_all_keys(self.scheduler)
-        for store in self._stores:
-            await store.close()
-        # Dask logs a traceback for each request that a closing worker cuts off.
+        # A worker logs a traceback if it is cut off while it fetches, perhaps from a store.
         if self._proxied:
             await asyncio.wait(self._proxied, timeout=_PROXY_SECONDS)
+        for store in self._stores:
+            await store.close()
 
     def _is_in_doubt(self, worker: WorkerState) -> bool:
         return not is_serving(worker) or worker.last_seen < self._last_departure
 
-    def _noting_requests(self, usual: Any) -> Any:
+    def _noting_requests(self, _usual: Any) -> Any:
         async def proxy(msg: Any, worker: str, serializers: Any = None) -> Any:
-            answer = asyncio.ensure_future(usual(msg, worker, serializers))
+            answer = asyncio.ensure_future(
+                protocol.forward(self.scheduler, worker, msg, serializers)
+            )
             self._proxied.add(answer)
             answer.add_done_callback(self._proxied.discard)
-            return await answer
+            try:
+                return await answer
+            except Exception as error:
+                if self.scheduler.status not in (Status.closing, Status.closed):
+                    raise
+                # Dask logs any other error of a handler.
+                raise CommClosedError("the scheduler is closing") from error
 
         return proxy
 

@@ -477,3 +477,30 @@ def test_the_timeout_is_kept_while_a_task_holds_the_gil():
         worker.terminate()
         wait_replaced(client, "cpu0", address)
         assert cluster.scheduler.tasks[task.key].suspicious == 0
+
+
+def test_closing_is_silent_about_a_request_that_a_worker_has_not_answered(commands):
+    source = """
+        import asyncio
+        from distributed import Event
+        from dask_rig import LocalRigCluster
+
+        def add_handler(dask_worker):
+            async def never_answer():
+                await dask_worker.scheduler.event_set(name="asked")
+                await asyncio.sleep(600)
+
+            dask_worker.handlers["never_answer"] = never_answer
+
+        async def ask(scheduler, worker):
+            request = scheduler.proxy(msg={"op": "never_answer"}, worker=worker)
+            await asyncio.gather(request, return_exceptions=True)
+
+        cluster = LocalRigCluster(gpus="none", n_workers=1, dashboard_address=None)
+        with cluster, cluster.get_client() as client:
+            [worker] = client.run(add_handler)
+            client.loop.add_callback(ask, client.scheduler, worker)
+            assert Event("asked").wait(60)
+        print("closed")
+    """
+    assert commands.script(source) == "closed\n"
