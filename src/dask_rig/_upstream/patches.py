@@ -344,8 +344,8 @@ CONFIRM_RETIREMENT = Patch(
 AWAIT_PROXIED_REQUESTS = Patch(
     "scheduler",
     "The handler `proxy`",
-    "A closing scheduler waits a moment for these requests, and logs nothing for one that is "
-    "still cut off.",
+    "It is replaced, since Dask's logs an error for each request that is cut off. A closing "
+    "scheduler also waits a moment for these requests.",
     "monitoring",
     (Has(f"{_SCHEDULER}.proxy", "msg worker serializers"),),
 )

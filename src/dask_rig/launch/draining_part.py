@@ -71,7 +71,7 @@ class Draining(extension.Part):
         patches.apply(patches.PROMPT_RESTART, scheduler, restart_workers=self._returning_promptly)
         self._hide_stores()
         handlers = scheduler.handlers
-        patches.apply(patches.AWAIT_PROXIED_REQUESTS, handlers, proxy=self._noting_requests)
+        patches.apply(patches.AWAIT_PROXIED_REQUESTS, handlers, proxy=self._forwarding_quietly)
         patches.apply(patches.CONFIRM_RETIREMENT, handlers, retire_workers=self._confirming_first)
         protocol.honour_loose_restrictions(scheduler)
         departed_peers.dial_briefly(scheduler.rpc, scheduler.workers)
@@ -108,7 +108,7 @@ class Draining(extension.Part):
     def _is_in_doubt(self, worker: WorkerState) -> bool:
         return not is_serving(worker) or worker.last_seen < self._last_departure
 
-    def _noting_requests(self, _usual: Any) -> Any:
+    def _forwarding_quietly(self, _usual: Any) -> Any:
         async def proxy(msg: Any, worker: str, serializers: Any = None) -> Any:
             answer = asyncio.ensure_future(
                 protocol.forward(self.scheduler, worker, msg, serializers)
